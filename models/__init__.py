@@ -1,0 +1,1 @@
+"""Networks: blocks, the detection head, and the architectures that YAML files describe."""

@@ -1,0 +1,46 @@
+import os
+
+import pytest
+from hypothesis import settings
+
+from tests.support import SHARED
+
+settings.register_profile("quick", derandomize=True, deadline=None, database=None, max_examples=50)
+settings.load_profile("quick")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    """No test reads or fills the user's cache."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("YOLOV5_IOU_CACHE", str(tmp_path_factory.mktemp("cache")))
+        patch.delenv("YOLOv5_DATASETS_DIR", raising=False)
+        yield
+
+
+@pytest.fixture(scope="session")
+def shared():
+    """Maps a name such as `weights/yolov5n.pt` to that outside file. Without it a test skips, or in CI fails."""
+
+    def find(name):
+        path = SHARED / name
+        if not path.exists():
+            (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs outside data: {path}")
+        return path
+
+    return find
+
+
+@pytest.fixture(scope="session")
+def yolov5n(shared):
+    return shared("weights/yolov5n.pt")
+
+
+@pytest.fixture(scope="session")
+def coco128(shared, tmp_path_factory):
+    """A description of coco128: the bundled one, pointed at the outside copy."""
+    from utils.yaml_file import ROOT, read_yaml, write_yaml
+
+    path = tmp_path_factory.mktemp("coco128") / "coco128.yaml"
+    write_yaml(path, read_yaml(ROOT / "data/coco128.yaml") | {"path": str(shared("datasets/coco128"))})
+    return path

@@ -1,0 +1,1 @@
+"""Everything but the networks. docs/architecture.md shows the layers."""

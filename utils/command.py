@@ -1,0 +1,50 @@
+"""What every command does around its work. Process-wide settings are made here, and never by an import."""
+
+import ctypes
+import gc
+import platform
+import signal
+import sys
+from collections.abc import Callable, Sequence
+from types import FrameType
+from typing import TypeVar
+
+from utils.errors import UserError
+from utils.options.base import Options
+
+Chosen = TypeVar("Chosen", bound=Options)
+
+_M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8  # from glibc's malloc.h
+
+
+def run_command(
+    options: type[Chosen], work: Callable[[Chosen], object], arguments: Sequence[str] | None, program: str | None
+) -> int:
+    """Parse `arguments`, do the `work`, and return the exit status."""
+    try:
+        chosen = options.from_arguments(arguments, program)
+        _keep_freed_memory()
+        signal.signal(signal.SIGTERM, _interrupt)
+        work(chosen)
+    except (UserError, OSError) as error:
+        print(f"Error: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt as interruption:
+        print(f"\nStopped. {interruption}".rstrip(), file=sys.stderr)
+        return 130
+    finally:
+        gc.freeze()  # or the interpreter walks all of torch's objects on its way out
+    return 0
+
+
+def _interrupt(number: int, frame: FrameType | None) -> None:
+    raise KeyboardInterrupt
+
+
+def _keep_freed_memory() -> None:
+    """glibc hands large blocks back to the kernel, so each step would page-fault on all its activations anew."""
+    if platform.libc_ver()[0] == "glibc":
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_M_MMAP_MAX, 0)
+        mallopt(_M_TRIM_THRESHOLD, -1)
+        mallopt(_M_ARENA_MAX, 1)

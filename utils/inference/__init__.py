@@ -1,0 +1,1 @@
+"""From images to boxes: runtimes, suppression, media sources and the predictor."""

@@ -1,0 +1,1 @@
+"""Comparing box losses: studies, their statistics, and the regression simulation."""

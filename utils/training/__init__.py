@@ -1,0 +1,1 @@
+"""Setting up and running one training run."""
