@@ -1,0 +1,120 @@
+"""The hyp: a run's validated hyperparameters, from a YAML file and `--set`."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Annotated, Any, Self
+
+from pydantic import Field, NonNegativeFloat, PositiveFloat, field_validator
+
+from utils.errors import UserError
+from utils.metrics import BASES, PREFIXES, LossSettings
+from utils.yaml_file import find_yaml, parse_yaml, read_yaml
+
+MAX_ANCHORS = 32  # for each level; the stock models have 3
+
+Fraction = Annotated[float, Field(ge=0, le=1)]
+
+
+class Hyp(LossSettings):
+    """Every hyp key with its default. hyp/hyp.scratch-low.yaml says what each one means."""
+
+    lr0: NonNegativeFloat = 0.01
+    lrf: NonNegativeFloat = 0.01
+    momentum: Annotated[float, Field(gt=0, lt=1)] = 0.937
+    weight_decay: NonNegativeFloat = 0.0005
+    warmup_epochs: NonNegativeFloat = 3.0
+    warmup_momentum: Annotated[float, Field(ge=0, lt=1)] = 0.8
+    warmup_bias_lr: NonNegativeFloat = 0.1
+
+    box: NonNegativeFloat = 0.05
+    cls: NonNegativeFloat = 0.5
+    cls_pw: PositiveFloat = 1.0
+    obj: NonNegativeFloat = 1.0
+    obj_pw: PositiveFloat = 1.0
+    fl_gamma: NonNegativeFloat = 0.0
+    label_smoothing: Fraction = 0.0
+    anchor_t: Annotated[float, Field(gt=1)] = 4.0
+    anchors: Annotated[float, Field(ge=0, le=MAX_ANCHORS)] | None = None  # fractional after a search
+
+    hsv_h: Fraction = 0.015
+    hsv_s: Fraction = 0.7
+    hsv_v: Fraction = 0.4
+    degrees: Annotated[float, Field(ge=0, le=360)] = 0.0
+    translate: Fraction = 0.1
+    scale: Fraction = 0.5
+    shear: Annotated[float, Field(ge=0, lt=90)] = 0.0
+    perspective: Annotated[float, Field(ge=0, le=0.001)] = 0.0
+    flipud: Fraction = 0.0
+    fliplr: Fraction = 0.5
+    mosaic: Fraction = 1.0
+    mixup: Fraction = 0.0
+    copy_paste: Fraction = 0.0
+
+    @classmethod
+    def from_values(cls, values: Mapping[str, Any], source: str = "hyp") -> Self:
+        """From a file's or a checkpoint's values. Those of v6.1 hold `iou_t`, which nothing ever read."""
+        return super().from_values({key: value for key, value in values.items() if key != "iou_t"}, source)
+
+    def updated(self, changes: Mapping[str, Any], source: str = "hyp") -> Self:
+        """A validated copy. Naming `iou_type` resets the loss keys that are not named with it."""
+        kept = self.model_dump(exclude=set(LossSettings.model_fields) if "iou_type" in changes else None)
+        return super().from_values(kept | dict(changes), source)
+
+    def as_dict(self) -> dict[str, Any]:
+        """Plain values that load back to an equal Hyp."""
+        return self.model_dump()
+
+    @property
+    def loss_name(self) -> str:
+        """One short name for all spellings of a loss, such as `alpha_ciou` or `eiou:alpha=2,obj_target=iou`."""
+        changed = self.changed_keys()
+        prefixes = ""
+        for prefix, (key, usual) in PREFIXES.items():
+            if changed.get(key) == usual:
+                prefixes += prefix
+                del changed[key]
+        keys = ",".join(f"{key}={_shown(value)}" for key, value in changed.items())
+        return f"{prefixes}{self.base}:{keys}".removesuffix(":")
+
+    def describe_loss(self) -> str:
+        """The resolved loss, such as `Alpha-EIoU (alpha 3, obj_target base)`."""
+        base, changed = BASES[self.base], self.changed_keys()
+        prefixes = "".join(f"{prefix[:-1].title()}-" for prefix, (key, _) in PREFIXES.items() if key in changed)
+        shown = {*changed, *base.reads, "obj_target"}
+        keys = ", ".join(f"{key} {_shown(value)}" for key, value in self if key in shown)
+        return f"{prefixes}{base.title} ({keys})"
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _refuse_booleans(cls, value: Any) -> Any:
+        if isinstance(value, bool):  # pydantic would read `alpha: true` as 1, which is no alpha at all
+            raise ValueError("this key is not a switch, so it takes neither true nor false")
+        return value
+
+    @field_validator("anchors")
+    @classmethod
+    def _zero_keeps_the_anchors(cls, count: float | None) -> float | None:
+        if count and round(count) == 0:
+            raise ValueError(f"a level needs at least one anchor, not {count}. 0 keeps the model's own")
+        return count or None
+
+
+def load_hyp(file: str | Path = "hyp.scratch-low.yaml", overrides: Sequence[str] = ()) -> Hyp:
+    """The defaults, then what a file lists, then overrides of the form `key=value`. A bare name may be bundled."""
+    path = find_yaml(file, "hyp")
+    return Hyp.from_values(read_yaml(path), str(path)).updated(parse_overrides(overrides), "--set")
+
+
+def parse_overrides(overrides: Sequence[str], source: str = "--set") -> dict[str, Any]:
+    """`key=value` words as a mapping, with each value read as it would be in a file."""
+    changes = {}
+    for override in overrides:
+        key, equals, value = override.partition("=")
+        if not equals:
+            raise UserError(f"{source}: expected KEY=VALUE, as in iou_type=eiou, not '{override}'")
+        changes[key.strip()] = parse_yaml(value, f"{source} {key}")
+    return changes
+
+
+def _shown(value: float | str) -> str:
+    return str(value).removesuffix(".0")
