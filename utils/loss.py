@@ -1,0 +1,121 @@
+"""The training loss: boxes by the loss that the hyp names, and objectness and classes by cross-entropy."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, distributed, nn
+from torch.nn import functional
+
+from models.levels import OBJECTNESS, DenseLevel, Level, decode_boxes
+from utils.assign import Matches, assign
+from utils.box_pairs import Box, BoxPair
+from utils.errors import UserError
+from utils.hyp import Hyp
+from utils.metrics import BASES, RUNNING_MEAN_MOMENTUM, box_loss, power
+
+FOCAL_ALPHA = 0.25  # the weight of positives in focal cross-entropy
+
+
+class ComputeLoss(nn.Module):
+    """The loss of a model with a `hyp`. It copies the head's anchors, so make it once they are final.
+
+    All levels' matches go through the box loss in one call, in pixels and in float32. Given targets on the CPU, nothing
+    here waits for a GPU.
+    """
+
+    running_mean: Tensor  # of 1 - IoU, for Wise-IoU
+
+    def __init__(self, model: Any) -> None:
+        super().__init__()
+        if model.hyp is None:
+            raise UserError("The loss reads model.hyp. Set it first, for example to utils.hyp.load_hyp()")
+        self.hyp = model.hyp if isinstance(model.hyp, Hyp) else Hyp.from_values(model.hyp, "model.hyp")
+        head = model.model[-1]
+        self.anchors = head.anchors.to("cpu", torch.float32, copy=True)
+        self.strides = head.stride.to("cpu", torch.float32)
+        self.finest_stride = float(self.strides[0])
+        self.level_weights = _level_weights(head.nl)
+        self.register_buffer("running_mean", torch.ones(()))
+        self.matched_iou = torch.zeros(2)  # the last call's sum of plain IoU, and its count of matches
+
+    def forward(self, predictions: Sequence[Tensor | Level], targets: Tensor) -> tuple[Tensor, Tensor]:
+        """The total times the batch size, (1,), and the detached box, objectness and class losses, (3,).
+
+        A prediction is a level's (batch, anchors, height, width, 5 + nc) logits, or a `Level`. Targets are (n, 6) rows
+        of image, class and normalised xywh.
+        """
+        levels = [DenseLevel(level) if isinstance(level, Tensor) else level for level in predictions]
+        sizes = [(level.objectness.shape[2], level.objectness.shape[3]) for level in levels]
+        matches = assign(targets.to("cpu", torch.float32), self.anchors, self.strides, sizes, self.hyp.anchor_t)
+        matches = matches.to(levels[0].objectness.device)
+        places = matches.places.split(matches.counts, dim=1)
+        logits = torch.cat([level.at(*place).float() for level, place in zip(levels, places, strict=True)])
+
+        box, scores = self._box_loss(logits, matches, sizes[0])
+        objectness = [
+            weight * self._objectness_loss(level.objectness.float(), place, score)
+            for level, weight, place, score in zip(
+                levels, self.level_weights, places, scores.split(matches.counts), strict=True
+            )
+        ]
+        classes = self._class_loss(logits[:, OBJECTNESS + 1 :], matches)
+        parts = torch.stack([self.hyp.box * box, self.hyp.obj * torch.stack(objectness).sum(), self.hyp.cls * classes])
+        return parts.sum(0, keepdim=True) * len(levels[0].objectness), parts.detach()
+
+    def _box_loss(self, logits: Tensor, matches: Matches, grid: tuple[int, int]) -> tuple[Tensor, Tensor]:
+        """The loss, and each match's objectness target. `grid` is the size of the first level."""
+        predicted = torch.cat(decode_boxes(logits, matches.anchors), 1)
+        pair = BoxPair(Box.from_xywh(predicted * matches.strides), Box.from_xywh(matches.boxes * matches.strides))
+        image_size = grid[0] * self.finest_stride, grid[1] * self.finest_stride
+        losses, scores = box_loss(pair, self.hyp, image_size, self.running_mean)
+
+        self.matched_iou = _sum_and_count(pair.iou)
+        if self.training and torch.is_grad_enabled() and "running_mean" in BASES[self.hyp.base].reads:
+            self.running_mean = moved_mean(self.running_mean, _sum_and_count(1 - pair.inner_iou(self.hyp.inner_ratio)))
+        return (losses * matches.weights).sum(), scores
+
+    def _objectness_loss(self, logits: Tensor, place: Tensor, scores: Tensor) -> Tensor:
+        """The mean over one level's cells. Where targets share a cell, it learns the highest score."""
+        _, anchors, height, width = logits.shape
+        image, anchor, row, column = place
+        cells = ((image * anchors + anchor) * height + row) * width + column
+        truth = logits.new_zeros(logits.numel()).scatter_reduce_(0, cells, scores, "amax")
+        return self._cross_entropy(logits, truth.view_as(logits), self.hyp.obj_pw).mean()
+
+    def _class_loss(self, logits: Tensor, matches: Matches) -> Tensor:
+        if logits.shape[1] == 1:
+            return logits.new_zeros(())
+        doubt = self.hyp.label_smoothing / 2
+        truth = torch.full_like(logits, doubt).scatter_(1, matches.classes[:, None], 1 - doubt)
+        return (self._cross_entropy(logits, truth, self.hyp.cls_pw).mean(1) * matches.weights).sum()
+
+    def _cross_entropy(self, logits: Tensor, truth: Tensor, positive_weight: float) -> Tensor:
+        """For each logit; focal (arXiv 1708.02002) where `fl_gamma` is above 0."""
+        pos_weight = None if positive_weight == 1 else logits.new_full((1,), positive_weight)
+        losses = functional.binary_cross_entropy_with_logits(logits, truth, pos_weight=pos_weight, reduction="none")
+        if not self.hyp.fl_gamma:
+            return losses
+        probability = logits.sigmoid()
+        miss = truth * (1 - probability) + (1 - truth) * probability
+        return losses * (truth * FOCAL_ALPHA + (1 - truth) * (1 - FOCAL_ALPHA)) * power(miss, self.hyp.fl_gamma)
+
+
+def moved_mean(running_mean: Tensor, sum_and_count: Tensor) -> Tensor:
+    """The running mean after one more step, over all ranks. A step with no matches, or with NaN, leaves it alone."""
+    if distributed.is_available() and distributed.is_initialized():
+        distributed.all_reduce(sum_and_count)
+    step = RUNNING_MEAN_MOMENTUM * (sum_and_count[0] / sum_and_count[1] - running_mean)
+    return running_mean + step.nan_to_num(nan=0.0)
+
+
+def _sum_and_count(values: Tensor) -> Tensor:
+    return torch.stack([values.detach().sum(), values.new_full((), len(values))])
+
+
+def _level_weights(levels: int) -> tuple[float, ...]:
+    """For objectness, from the finest level on."""
+    weights = (4.0, 1.0, 0.4) if levels == 3 else (4.0, 1.0, 0.25, 0.06, 0.02)
+    if levels > len(weights):
+        raise UserError(f"The loss weighs at most {len(weights)} output levels, and this model has {levels}")
+    return weights[:levels]
