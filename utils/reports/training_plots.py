@@ -1,0 +1,86 @@
+"""The plots of a training run: its results by epoch, and its labels."""
+
+import csv
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from utils.reports.drawing import class_colour
+from utils.reports.figures import ACCENT, INK, new_figure, plain_text, save_figure, shortened
+
+RESULT_PANELS = (
+    *("train/box_loss", "train/obj_loss", "train/cls_loss", "train/iou", "metrics/precision", "metrics/recall"),
+    *("val/box_loss", "val/obj_loss", "val/cls_loss", "metrics/mAP_0.5", "metrics/mAP_0.75", "metrics/mAP_0.5:0.95"),
+)
+MOST_MARKED_EPOCHS = 50
+MOST_NAMED_BARS = 30
+MOST_OUTLINES = 500
+
+
+def plot_results(results_csv: Path, png: Path) -> None:
+    """One panel for each loss and metric. Empty cells, from epochs without validation, are passed over."""
+    from matplotlib.ticker import MaxNLocator
+
+    with results_csv.open(encoding="utf-8", newline="") as file:
+        rows = list(csv.DictReader(file))
+    figure, panels = new_figure((15, 5.6), 2, len(RESULT_PANELS) // 2, margins=(0.65, 0.55, 0.2, 0.4), gaps=(0.33, 0.3))
+    for axes, column in zip(panels, RESULT_PANELS, strict=True):
+        points = np.array([(row["epoch"], row[column]) for row in rows if row.get(column)], float).reshape(-1, 2)
+        axes.plot(*points.T, color=ACCENT, marker="o" if len(points) <= MOST_MARKED_EPOCHS else "", markersize=3)
+        axes.set_title(column, color=INK, fontsize=10, loc="left", y=1)
+        axes.xaxis.set_major_locator(MaxNLocator(4, integer=True, min_n_ticks=1))
+        axes.yaxis.set_major_locator(MaxNLocator(4, steps=[1, 2, 5, 10]))
+        axes.ticklabel_format(axis="y", useOffset=False, style="plain")
+    figure.supxlabel("Epoch", color=INK, fontsize=10)
+    save_figure(figure, png)
+
+
+def plot_labels(classes: np.ndarray, boxes: np.ndarray, names: Sequence[str], jpg: Path) -> None:
+    """Counts by class, and the shapes, centres and sizes of the (n, 4) normalised xywh `boxes`."""
+    from matplotlib.collections import PolyCollection
+    from matplotlib.colors import PowerNorm
+
+    figure, (bars, shapes, centres, sizes) = new_figure((10, 10), 2, 2, margins=(0.85, 0.6, 0.25, 0.45))
+    colours = np.array([class_colour(index) for index in range(len(names))]) / 255
+    counts = np.bincount(classes.astype(int), minlength=len(names))
+
+    bars.set_title(f"{len(classes):,} labels by class", color=INK, loc="left", y=1)
+    bars.add_collection(PolyCollection(_rectangles(np.arange(len(names)), counts / 2, 0.8, counts), facecolors=colours))
+    bars.set(xlim=(-0.6, len(names) - 0.4), ylim=(0, max(counts.max(), 1) * 1.05))
+    bars.xaxis.grid(False)
+    bars.locator_params(integer=True)
+    if len(names) <= MOST_NAMED_BARS:
+        labels = [shortened(name, 14) for name in names]
+        crowded = len(labels) * max(map(len, labels)) > 48  # letters that fit the panel's width
+        bars.set_xticks(range(len(names)), labels, rotation=90 if crowded else 0, fontsize=8, parse_math=False)
+        plain_text(bars.get_xticklabels())
+    else:
+        bars.set_xlabel("Class")
+
+    shown = np.linspace(0, len(boxes) - 1, min(len(boxes), MOST_OUTLINES)).astype(int)
+    outlines, edges = _rectangles(0.5, 0.5, *boxes[shown, 2:].T), colours[classes[shown].astype(int)]
+    shapes.add_collection(PolyCollection(outlines, facecolors="none", edgecolors=edges, linewidths=0.5))
+    shapes.set_title(f"The shapes of {len(shown)} boxes", color=INK, loc="left", y=1)
+    shapes.set(xlim=(0, 1), ylim=(0, 1), xticks=[], yticks=[])
+    shapes.spines[:].set_visible(False)
+
+    for axes, title, (across, up), pairs in (
+        (centres, "Centres", ("x", "y"), boxes[:, :2]),
+        (sizes, "Sizes", ("Width", "Height"), boxes[:, 2:]),
+    ):
+        density, *bins = np.histogram2d(*pairs.T, bins=50, range=[(0, 1), (0, 1)])
+        scale = PowerNorm(0.5, 0, max(density.max(), 1))  # so that single boxes show beside a dense spot
+        axes.pcolormesh(*bins, np.ma.masked_equal(density.T, 0), cmap="Blues", norm=scale)
+        axes.set_title(f"{title}, as shares of the image", color=INK, loc="left", y=1)
+        axes.set(xlabel=across, ylabel=up)
+    centres.invert_yaxis()  # as in an image
+    save_figure(figure, jpg)
+
+
+def _rectangles(
+    x: np.ndarray | float, y: np.ndarray | float, width: np.ndarray | float, height: np.ndarray
+) -> np.ndarray:
+    """(n, 4, 2) corners around the centres."""
+    centres, sizes = np.stack(np.broadcast_arrays(x, y), -1), np.stack(np.broadcast_arrays(width, height), -1)
+    return centres[..., None, :] + sizes[:, None] * np.array([(-1, -1), (1, -1), (1, 1), (-1, 1)]) / 2
