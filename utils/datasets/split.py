@@ -1,6 +1,6 @@
 """A dataset in memory. Labels are stored in flat arrays, which stay small and which forked workers share."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
@@ -21,6 +21,10 @@ class Split:
     difficult: np.ndarray  # (m,) bool: VOC's difficult objects, likewise
     point_starts: np.ndarray  # (m + 1,) int64: region j's polygon is `points[point_starts[j]:point_starts[j + 1]]`
     points: np.ndarray  # (p, 2) float32 normalised x, y
+    unlabelled: list[str] = field(default_factory=list)  # the files that have no label file, and are backgrounds
+    unlisted: list[str] = field(default_factory=list)  # images left out because COCO annotations do not list them
+    orphans: list[str] = field(default_factory=list)  # labels without an image
+    mended: dict[str, int] = field(default_factory=dict)  # what the scan mended or noticed, and how often
 
     def __len__(self) -> int:
         return len(self.files)

@@ -1,0 +1,217 @@
+"""The one rule for finding and decoding images: upright by EXIF, alpha dropped, RGB uint8 (height, width, 3)."""
+
+import io
+import math
+import struct
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import BinaryIO
+
+import cv2
+import numpy as np
+from PIL import ExifTags, Image
+from PIL.JpegImagePlugin import JpegImageFile
+
+from utils.datasets.listing import list_files
+from utils.errors import UserError
+
+IMAGE_SUFFIXES = (".avif", ".bmp", ".jfif", ".jpe", ".jpeg", ".jpg", ".mpo", ".png", ".tif", ".tiff", ".webp")
+MAX_PIXELS = 170_000_000  # half a gigabyte once decoded, and just under the count at which Pillow gives up
+
+_OTHER_FORMATS = ("PNG", "BMP", "GIF", "TIFF", "WEBP", "AVIF")  # not all of Pillow's: it hands EPS to Ghostscript
+_JPEG_START, _JPEG_END = b"\xff\xd8\xff", b"\xff\xd9"
+_REDUCTIONS = {8: cv2.IMREAD_REDUCED_GRAYSCALE_8, 4: cv2.IMREAD_REDUCED_GRAYSCALE_4, 2: cv2.IMREAD_REDUCED_GRAYSCALE_2}
+_SENSOR_BITS = (8, 10, 12, 14, 16)
+_DECODING_ERRORS = (OSError, SyntaxError, ValueError, EOFError, TypeError, struct.error, cv2.error)
+
+# EXIF orientation: whether to swap the axes, and then the steps along rows and columns.
+_ORIENTATIONS = {
+    1: (False, 1, 1),
+    2: (False, 1, -1),
+    3: (False, -1, -1),
+    4: (False, -1, 1),
+    5: (True, 1, 1),
+    6: (True, 1, -1),
+    7: (True, -1, -1),
+    8: (True, -1, 1),
+}
+
+
+def list_images(folder: str | Path) -> list[str]:
+    """Sorted absolute paths of the images in `folder` and below, without hidden files and system folders."""
+    return list_files(folder, IMAGE_SUFFIXES)
+
+
+def image_size(path: str | Path) -> tuple[int, int]:
+    """The upright (height, width), from the header alone."""
+    with _reporting(path), open(path, "rb") as file:  # noqa: PTH123
+        return _upright_size(_open(file))
+
+
+def read_image(
+    path: str | Path, at_least: tuple[int, int] | None = None, size: tuple[int, int] | None = None
+) -> np.ndarray:
+    """Decode a file by its content, whatever its suffix.
+
+    With `at_least`, a JPEG comes at 1/2, 1/4 or 1/8 of its size where that is no smaller. `size` is the result of an
+    earlier `image_size`, which spares reading the header again.
+    """
+    with _reporting(path), open(path, "rb") as file:  # noqa: PTH123
+        size = size or _upright_size(_open(file))
+        if _is_jpeg(file):
+            return _decode_jpeg(file.read(), size, at_least or size)
+        return _checked(_from_pillow(_open(file)), size)
+
+
+def to_rgb(image: np.ndarray | Image.Image) -> np.ndarray:
+    """An image in memory, by the same rule. An array is gray, RGB or RGBA, with its channels last or first."""
+    with _reporting(getattr(image, "filename", "") or "The image"):
+        if isinstance(image, Image.Image):
+            _check_pixel_count(image)
+            return _from_pillow(image)
+        channels_first = image.ndim == 3 and image.shape[0] <= 4 < image.shape[2]
+        return _from_array(image.transpose(1, 2, 0) if channels_first else image)
+
+
+def write_image(path: str | Path, rgb: np.ndarray) -> None:
+    """Save in the format that the suffix names."""
+    path = Path(path)
+    suffix = ".jpg" if path.suffix.lower() in (".jfif", ".mpo") else path.suffix
+    if not cv2.haveImageWriter(f"image{suffix}"):
+        raise UserError(f"{path}: cannot write images of this kind. Use .jpg or .png")
+    # cv2.imwrite would hide a full disk, and fails on Windows with names outside the code page.
+    encoded, content = cv2.imencode(suffix, cv2.cvtColor(rgb, cv2.COLOR_RGB2BGR))
+    if not encoded:
+        raise UserError(f"{path}: this format cannot hold an image of {rgb.shape[1]}x{rgb.shape[0]} pixels")
+    path.write_bytes(content.data)
+
+
+@contextmanager
+def _reporting(source: str | Path) -> Iterator[None]:
+    try:
+        yield
+    except Image.DecompressionBombError:
+        raise UserError(f"{source}: an image may have at most {MAX_PIXELS:,} pixels. Shrink or tile it") from None
+    except Image.UnidentifiedImageError:
+        raise UserError(f"{source}: damaged, or not a JPEG, {', '.join(_OTHER_FORMATS)} image") from None
+    except _DECODING_ERRORS as error:
+        raise UserError(f"{source}: cannot read the image: {getattr(error, 'strerror', None) or error}") from None
+
+
+def _is_jpeg(file: BinaryIO) -> bool:
+    file.seek(0)
+    start = file.read(len(_JPEG_START))
+    if not start:
+        raise ValueError("the file is empty")
+    file.seek(0)
+    return start == _JPEG_START
+
+
+def _open(file: BinaryIO) -> Image.Image:
+    picture = JpegImageFile(file) if _is_jpeg(file) else Image.open(file, formats=_OTHER_FORMATS)
+    _check_pixel_count(picture)
+    return picture
+
+
+def _check_pixel_count(picture: Image.Image) -> None:
+    if picture.width * picture.height > MAX_PIXELS:
+        raise Image.DecompressionBombError
+
+
+def _orientation(picture: Image.Image) -> tuple[bool, int, int]:
+    """Not `getexif`, which decodes a whole PNG and, unlike OpenCV, obeys XMP. Pillow turns a TIFF by itself."""
+    if "exif" not in picture.info:
+        return _ORIENTATIONS[1]
+    exif = Image.Exif()
+    try:
+        exif.load(picture.info["exif"])
+        return _ORIENTATIONS[exif[ExifTags.Base.Orientation]]
+    except (KeyError, *_DECODING_ERRORS):  # broken metadata does not spoil the pixels
+        return _ORIENTATIONS[1]
+
+
+def _upright_size(picture: Image.Image) -> tuple[int, int]:
+    swapped, _, _ = _orientation(picture)
+    return picture.size if swapped else (picture.height, picture.width)
+
+
+def _checked(image: np.ndarray, size: tuple[int, int]) -> np.ndarray:
+    if image.shape[:2] != tuple(size):
+        raise ValueError("its size is no longer the one that its header gave. Was it replaced during the run?")
+    return image
+
+
+def _decode_jpeg(content: bytes, size: tuple[int, int], at_least: tuple[int, int]) -> np.ndarray:
+    height, width = size
+    factor = next((n for n in _REDUCTIONS if height >= n * at_least[0] and width >= n * at_least[1]), 1)
+    # Despite their names the reduction flags hold only the scale, and combine with any colour order.
+    image = cv2.imdecode(np.frombuffer(content, np.uint8), cv2.IMREAD_COLOR_RGB | _REDUCTIONS.get(factor, 0))
+    if image is None or (_has_gray_corner(image) and _ends_early(content)):
+        raise ValueError("the JPEG is truncated or damaged")
+    if image.shape[:2] == (math.ceil(height / factor), math.ceil(width / factor)):
+        return image
+    return _checked(_from_pillow(_open(io.BytesIO(content))), size)  # OpenCV overlooks some unusual EXIF blocks
+
+
+def _has_gray_corner(image: np.ndarray) -> bool:
+    """Where the end marker comes too soon, libjpeg reports success and leaves the rest exactly mid-gray."""
+    return any(image[row, column].tolist() == [128] * 3 for row in (0, -1) for column in (0, -1))
+
+
+def _ends_early(content: bytes) -> bool:
+    """Bytes slipped in before the end marker change the pixels only if the decoder was still short of data."""
+    body = content[: content.rfind(_JPEG_END)]
+    pixels = []
+    for filler in (b"", b"\x55" * 256):
+        picture = JpegImageFile(io.BytesIO(body + filler + _JPEG_END))
+        picture.draft("L", (1, 1))
+        pixels.append(picture.tobytes())
+    return pixels[0] != pixels[1]
+
+
+def _from_pillow(picture: Image.Image) -> np.ndarray:
+    swapped, row_step, column_step = _orientation(picture)
+    if _has_deep_colour(picture):
+        pixels = _decode_deep_colour(picture.fp)  # type: ignore[attr-defined]
+    elif picture.mode in ("RGB", "F") or picture.mode.startswith("I"):
+        pixels = np.array(picture)
+    else:
+        pixels = np.array(picture.convert("RGBA" if picture.has_transparency_data else "RGB"))
+    return _from_array((pixels.swapaxes(0, 1) if swapped else pixels)[::row_step, ::column_step])
+
+
+def _has_deep_colour(picture: Image.Image) -> bool:
+    """Of 16-bit colour Pillow keeps only the high bytes, which leaves 12-bit data nearly black."""
+    tiles = getattr(picture, "tile", None)  # how the file stores the pixels, until they are loaded
+    return picture.format in ("PNG", "TIFF") and picture.mode in ("RGB", "RGBA") and ";16" in str(tiles)
+
+
+def _decode_deep_colour(file: BinaryIO) -> np.ndarray:
+    file.seek(0)
+    pixels = cv2.imdecode(np.frombuffer(file.read(), np.uint8), cv2.IMREAD_UNCHANGED)
+    if pixels is None:
+        raise ValueError("it is truncated or damaged")
+    return pixels[..., 2::-1] if pixels.ndim == 3 else pixels
+
+
+def _from_array(pixels: np.ndarray) -> np.ndarray:
+    if pixels.ndim == 2:
+        pixels = pixels[..., None]
+    if pixels.ndim != 3 or pixels.shape[2] > 4 or not pixels.size or pixels.dtype.kind not in "buif":
+        raise ValueError(f"expected numbers as (height, width, 1 to 4 channels), not {pixels.dtype} {pixels.shape}")
+    colours = _to_bytes(pixels[..., : 3 if pixels.shape[2] >= 3 else 1])
+    return np.ascontiguousarray(colours if colours.shape[2] == 3 else colours.repeat(3, axis=2))
+
+
+def _to_bytes(pixels: np.ndarray) -> np.ndarray:
+    """Fractions span 0 to 1; other values span the smallest usual sensor depth that holds them."""
+    if pixels.dtype == np.uint8:
+        return pixels
+    lowest, highest = float(pixels.min()), float(pixels.max())
+    if not 0 <= lowest <= highest < 2 ** _SENSOR_BITS[-1]:
+        raise ValueError(f"its values run from {lowest:g} to {highest:g}. Scale them to 0-255")
+    if pixels.dtype.kind in "bf" and highest < 1.5:  # resampling overshoots 1 a little
+        return np.rint(pixels.clip(0, 1) * np.float32(255)).astype(np.uint8)
+    bits = next(bits for bits in _SENSOR_BITS if highest < 2**bits)
+    return (pixels.astype(np.uint16) >> (bits - 8)).astype(np.uint8)

@@ -1,0 +1,63 @@
+"""Where the paths in a dataset YAML lead."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from utils.datasets.listing import absolute
+from utils.errors import UserError
+from utils.files import datasets_folder
+
+
+class Locator:
+    """All of a description's relative paths start from one root, so that two copies of a dataset are never mixed.
+
+    `home` is where a download or a generated dataset goes.
+    """
+
+    def __init__(self, file: Path, root: str, entries: Sequence[str], *, fetched: bool, generated: bool) -> None:
+        self.file = file
+        typed = as_path(root)
+        # v6.1's descriptions say `../datasets/NAME` for what we keep as NAME in the datasets folder.
+        below = _without_parents(typed).parts
+        name = Path(*below[1:] if below[:1] == ("datasets",) else below)
+        self.home = Path(absolute(datasets_folder() / (name if name.parts else file.stem)))
+        roots = [] if generated else [base / typed for base in (file.parent, Path.cwd(), datasets_folder())]
+        if name.parts or fetched or generated:
+            roots.append(self.home)
+        found = [sum(find_below(root, entry) is not None for entry in entries) for root in roots]
+        relative_found = max(found) > sum(as_path(entry).is_absolute() and _exists(as_path(entry)) for entry in entries)
+        self.roots = [roots[found.index(max(found))]] if relative_found else roots
+
+    def find(self, entry: str) -> Path | None:
+        return find_below(self.roots[0], entry)
+
+    def require(self, entry: str) -> Path:
+        if path := self.find(entry):
+            return path
+        tried = dict.fromkeys(path for root in self.roots for path in _candidates(root, entry))
+        raise UserError(f"{self.file}: '{entry}' was not found. Tried:" + "".join(f"\n    {path}" for path in tried))
+
+
+def as_path(typed: str) -> Path:
+    """A path as it was typed on any system."""
+    return Path(os.path.expanduser(typed.replace("\\", "/")))  # noqa: PTH111  (Path's raises for an unknown ~user)
+
+
+def find_below(root: Path, entry: str) -> Path | None:
+    return next(filter(_exists, _candidates(root, entry)), None)
+
+
+def _candidates(root: Path, entry: str) -> list[Path]:
+    """Roboflow writes `../train/images` for a folder beside the YAML."""
+    path = as_path(entry)
+    return [Path(absolute(root / option)) for option in (path, _without_parents(path))]
+
+
+def _without_parents(path: Path) -> Path:
+    parts = Path(os.path.normpath(path)).parts
+    return Path(*parts[parts.count("..") :])
+
+
+def _exists(path: Path) -> bool:
+    return os.path.exists(path)  # noqa: PTH110  (Path's raises for a name that is too long, or a closed folder)

@@ -1,0 +1,104 @@
+"""What a user should know about a dataset: one line a split for every run, and the full text of `--check`."""
+
+import hashlib
+from collections import defaultdict
+from itertools import combinations
+from pathlib import Path
+
+import numpy as np
+
+from utils.datasets.faults import counted, listed
+from utils.datasets.split import Dataset, Split
+from utils.reports.tables import text_table
+
+SIZE_BOUNDS = (32**2, 96**2)  # COCO's, between small, medium and large, in square pixels
+EXAMPLES = 5
+
+
+def summarise_split(name: str, split: Split) -> str:
+    counts = [counted(len(split), "image"), counted(int(split.ordinary.sum()), "label")]
+    extras = {"background": _backgrounds(split), "crowd region": split.crowd, "difficult object": split.difficult}
+    counts += [counted(int(flags.sum()), noun) for noun, flags in extras.items() if flags.any()]
+    notes = split.mended | {
+        "labels without an image": len(split.orphans),
+        "images left out, as the annotations do not list them": len(split.unlisted),
+    }
+    lines = [f"  {phrase}: {count:,}" for phrase, count in notes.items() if count]
+    return "\n".join([f"{name}: {', '.join(counts)}", *lines])
+
+
+def describe_dataset(dataset: Dataset) -> str:
+    """Counts by class and size, backgrounds, orphans both ways, and images that stand in two splits."""
+    sections = [f"Dataset {dataset.description}", _split_table(dataset), _class_table(dataset)]
+    findings = {}
+    for name, split in dataset.splits.items():
+        present = set(split.classes[split.ordinary].tolist())
+        findings |= {
+            f"Classes without a label in {name}": [c for index, c in enumerate(dataset.names) if index not in present],
+            f"Images of {name} without a label file, taken as backgrounds": split.unlabelled,
+            f"Images of {name} that the annotations do not list, left out": split.unlisted,
+            f"Labels of {name} without an image": split.orphans,
+        }
+    sections += [f"{title}: {len(lines):,}\n{listed(lines, EXAMPLES)}" for title, lines in findings.items() if lines]
+    for (name, split), (other_name, other) in combinations(dataset.splits.items(), 2):
+        pairs = [file if file == twin else f"{file} = {twin}" for file, twin in common_images(split, other)]
+        title = f"Images in both {name} and {other_name}"
+        sections.append(f"{title}: {len(pairs):,}\n{listed(pairs, EXAMPLES)}" if pairs else f"{title}: none")
+    return "\n\n".join(sections)
+
+
+def common_images(first: Split, second: Split) -> list[tuple[str, str]]:
+    """Each image of `second` with a file of `first` that has the same bytes. Only files of equal length are read."""
+    own = set(first.files)
+    by_length = defaultdict(list)
+    for file in first.files:
+        by_length[Path(file).stat().st_size].append(file)
+    by_digest: dict[int, dict[bytes, str]] = {}
+    pairs = []
+    for file in dict.fromkeys(second.files):
+        if file in own:
+            pairs.append((file, file))
+        elif (length := Path(file).stat().st_size) in by_length:
+            if length not in by_digest:
+                by_digest[length] = {_digest(twin): twin for twin in by_length[length]}
+            if twin := by_digest[length].get(_digest(file)):
+                pairs.append((file, twin))
+    return pairs
+
+
+def _digest(path: str) -> bytes:
+    with Path(path).open("rb") as file:
+        return hashlib.file_digest(file, "sha256").digest()
+
+
+def _labels_by_image(split: Split) -> np.ndarray:
+    return np.bincount(split.image_of_row[split.ordinary], minlength=len(split))
+
+
+def _backgrounds(split: Split) -> np.ndarray:
+    return np.diff(split.starts) == 0
+
+
+def _by_size(split: Split, class_count: int) -> np.ndarray:
+    """(classes, 3) counts of small, medium and large labels."""
+    cells = split.classes * 3 + np.digitize(split.areas, SIZE_BOUNDS)
+    return np.bincount(cells[split.ordinary], minlength=class_count * 3).reshape(-1, 3)
+
+
+def _split_table(dataset: Dataset) -> str:
+    header = ["Split", "Images", "Backgrounds", "Labels", "Small", "Medium", "Large", "Most in an image", "Median size"]
+    rows = []
+    for name, split in dataset.splits.items():
+        labels, sizes = _labels_by_image(split), _by_size(split, len(dataset.names)).sum(0)
+        height, width = split.size(int(np.argsort(split.sizes.prod(1))[len(split) // 2]))
+        counts = [len(split), _backgrounds(split).sum(), labels.sum(), *sizes, labels.max()]
+        rows.append([name, *(f"{count:,}" for count in counts), f"{width}x{height}"])
+    return f"{text_table(header, rows)}\nSmall is under 32x32 pixels of the original image, and large is from 96x96."
+
+
+def _class_table(dataset: Dataset) -> str:
+    by_split = [_by_size(split, len(dataset.names)) for split in dataset.splits.values()]
+    counts = np.column_stack([*(sizes.sum(1) for sizes in by_split), by_split[0]])
+    rows = [[name, *(f"{count:,}" for count in row)] for name, row in zip(dataset.names, counts, strict=True)]
+    sizes = [f"{size} in {next(iter(dataset.splits))}" for size in ("Small", "Medium", "Large")]
+    return text_table(["Class", *dataset.splits, *sizes], rows)

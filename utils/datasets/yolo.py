@@ -1,0 +1,93 @@
+"""YOLO label files: a row is a class and a normalised x, y, w, h, or a class and the points of a polygon."""
+
+import re
+from pathlib import Path
+
+from utils.datasets.faults import read_lines
+from utils.datasets.regions import ClassNames, Labels, Region
+from utils.errors import UserError
+
+MAX_BYTES = 16 << 20  # 400,000 boxes in one image
+LOWEST, HIGHEST = -0.01, 1.01  # what lies between these and [0, 1] is clipped
+CLASS_LIST = "classes.txt"  # labelImg leaves it among the labels
+
+WITH_CONFIDENCE = "confidences in a sixth column ignored"
+
+_SEPARATOR = re.compile(r"\s*[,;]\s*|\s+")
+_DECIMAL_COMMA = re.compile(r"[^.]*[\d][\s;]+-?\d+,\d[^.]*")  # a field set off by something else, and no point at all
+
+
+def read_yolo_labels(classes: ClassNames, path: str, size: tuple[int, int]) -> Labels:
+    regions, faults, mended = [], [], []
+    for number, line in enumerate(read_lines(path, MAX_BYTES), 1):
+        if row := line.partition("#")[0]:
+            try:
+                values = _numbers(row)
+                regions.append(_region(classes, values, size))
+            except UserError as error:
+                faults.append(f"{path}:{number}: {error}")
+                continue
+            if len(values) == 6:
+                mended.append(WITH_CONFIDENCE)
+    return Labels(regions, faults, mended)
+
+
+def check_class_list(path: str, names: list[str]) -> list[str]:
+    """A warning, if labelImg's list of classes disagrees with `names`."""
+    try:
+        listed = [name for name in read_lines(path, MAX_BYTES) if name]
+    except UserError as error:
+        return [f"{error}. It was not compared with 'names'"]
+    for index in range(max(len(listed), len(names))):
+        theirs, ours = (repr(side[index]) if index < len(side) else "missing" for side in (listed, names))
+        if theirs != ours:
+            return [f"{path} disagrees with 'names', which is used: class {index} is {theirs} there, and {ours} here"]
+    return []
+
+
+def default_label_folder(image_folder: Path) -> Path:
+    """The last folder named `images` becomes `labels`. Without one, labels lie beside their images."""
+    for folder in (image_folder, *image_folder.parents):
+        if folder.name == "images":
+            return folder.with_name("labels") / image_folder.relative_to(folder)
+    return image_folder
+
+
+def _numbers(row: str) -> list[float]:
+    if "," in row or ";" in row:
+        if _DECIMAL_COMMA.fullmatch(row):
+            raise UserError("the numbers have decimal commas. Write 0.5, not 0,5")
+        fields = _SEPARATOR.split(row.rstrip(",; \t"))
+    else:
+        fields = row.split()
+    try:
+        return list(map(float, fields))
+    except ValueError:
+        raise UserError(f"expected a class number and coordinates, not {row!r:.80}") from None
+
+
+def _region(classes: ClassNames, values: list[float], size: tuple[int, int]) -> Region:
+    is_box = len(values) in (5, 6)
+    if not is_box and (len(values) < 7 or len(values) % 2 == 0):
+        raise UserError(
+            f"{len(values)} fields. A row is a class and x, y, w, h (5 fields), or a class and 3 or more x, y points"
+        )
+    category = classes.by_number(values[0])
+    coordinates = values[1:5] if is_box else values[1:]
+    for value in coordinates:
+        if not LOWEST <= value <= HIGHEST:  # true of NaN too
+            raise UserError(_out_of_range(value, coordinates, size))
+    if not is_box:
+        xs, ys = coordinates[::2], coordinates[1::2]
+        return Region(category, min(xs), min(ys), max(xs), max(ys), polygon=tuple(coordinates))
+    if len(values) == 6 and not 0 <= values[5] <= 1:
+        raise UserError(f"a sixth field can only be a confidence from 0 to 1, not {values[5]:g}")
+    x, y, width, height = coordinates
+    return Region(category, x - width / 2, y - height / 2, x + width / 2, y + height / 2)
+
+
+def _out_of_range(value: float, coordinates: list[float], size: tuple[int, int]) -> str:
+    message = f"{value:g} is outside the range of coordinates, 0 to 1"
+    if 2 < max(coordinates) < float("inf"):
+        return f"{message}. These look like pixels: divide them by the image's width and height, {size[1]}x{size[0]}"
+    return message
