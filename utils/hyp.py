@@ -116,5 +116,11 @@ def parse_overrides(overrides: Sequence[str], source: str = "--set") -> dict[str
     return changes
 
 
+def parse_loss(text: str, source: str) -> dict[str, Any]:
+    """The hyp values in a name such as `eiou` or `eiou:alpha=2,box=0.1`: the reverse of `Hyp.loss_name`."""
+    name, _, overrides = text.partition(":")
+    return {"iou_type": name} | parse_overrides(overrides.split(",") if overrides else [], source)
+
+
 def _shown(value: float | str) -> str:
     return str(value).removesuffix(".0")
