@@ -39,6 +39,10 @@ class Box(NamedTuple):
         x1, y1, x2, y2 = _at_least_float32(boxes).unbind(-1)
         return cls((x1 + x2) / 2, (y1 + y2) / 2, (x2 - x1).clamp(min=eps), (y2 - y1).clamp(min=eps))
 
+    @property
+    def area(self) -> Tensor:
+        return self.w * self.h
+
     def scaled(self, ratio: float) -> Box:
         """About its own centre."""
         return Box(self.x, self.y, self.w * ratio, self.h * ratio)
@@ -82,7 +86,7 @@ class BoxPair:
 
     @cached_property
     def union(self) -> Tensor:
-        return self.prediction.w * self.prediction.h + self.target.w * self.target.h - self.intersection
+        return self.prediction.area + self.target.area - self.intersection
 
     @cached_property
     def iou(self) -> Tensor:
@@ -91,11 +95,11 @@ class BoxPair:
     @cached_property
     def cw(self) -> Tensor:
         """The width of the smallest box around both."""
-        return self.prediction.w + self.target.w - self.overlap_w
+        return _span(self.dx, self.prediction.w, self.target.w)
 
     @cached_property
     def ch(self) -> Tensor:
-        return self.prediction.h + self.target.h - self.overlap_h
+        return _span(self.dy, self.prediction.h, self.target.h)
 
     @cached_property
     def squared_diagonal(self) -> Tensor:
@@ -126,6 +130,10 @@ def pairwise_iou(boxes1: Tensor, boxes2: Tensor, *, minus_distance: bool = False
 def _overlap(offset: Tensor, side1: Tensor, side2: Tensor) -> Tensor:
     # Worked from sizes, not corners, so that rounding never takes IoU above 1, nor below it for identical boxes.
     return (side1 / 2 + side2 / 2 - offset.abs()).minimum(side1.minimum(side2))
+
+
+def _span(offset: Tensor, side1: Tensor, side2: Tensor) -> Tensor:
+    return (side1 / 2 + side2 / 2 + offset.abs()).maximum(side1.maximum(side2))
 
 
 def _at_least_float32(values: Tensor) -> Tensor:

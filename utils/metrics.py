@@ -33,7 +33,9 @@ def _iou(pair: BoxPair) -> list[Tensor]:
 
 def _giou(pair: BoxPair) -> list[Tensor]:
     """The share of the enclosing box that is empty (arXiv 1902.09630)."""
-    return [1 - pair.union / (pair.cw * pair.ch)]
+    enclosing = pair.cw * pair.ch
+    # Enclosing minus union, in an order that gives exactly 0 for nested boxes: a root would magnify any rounding.
+    return [((enclosing - pair.prediction.area) - (pair.target.area - pair.intersection)) / enclosing]
 
 
 def _diou(pair: BoxPair) -> list[Tensor]:
@@ -137,6 +139,17 @@ class Base:
         for_sums = ("alpha", "inner_ratio") if self.is_sum else ()
         return key in ("iou_type", "iou_gamma", "obj_target", *for_sums, *self.reads)
 
+    def __call__(self, pair: BoxPair, **offered: Any) -> Any:
+        """The function's result. A user's function that returns the wrong kind would otherwise broadcast silently."""
+        if "image_size" in self.reads and offered["image_size"] is None:
+            raise UserError(f"{self.title} needs image_size=(height, width), in the units of the boxes")
+        result = self.function(pair, **{name: offered[name] for name in self.reads})
+        is_list = isinstance(result, list | tuple)
+        if is_list != self.is_sum or any(part.shape != pair.dx.shape for part in (result if is_list else [result])):
+            expected = "a list of penalty terms" if self.is_sum else "one tensor"
+            raise UserError(f"The loss {self.title} must return {expected}, with a value for each pair of boxes")
+        return result
+
 
 BASES = {
     "iou": Base("IoU", _iou),
@@ -168,10 +181,7 @@ def box_loss(
 ) -> BoxLoss:
     """A base with its modifiers. Boxes and `image_size` are in pixels; `running_mean` is Wise-IoU's mean of 1 - IoU."""
     base = BASES[settings.base]
-    inputs = dict(settings) | {"image_size": image_size, "running_mean": running_mean}
-    if image_size is None and "image_size" in base.reads:
-        raise UserError(f"{base.title} needs image_size=(height, width), in the units of the boxes")
-    plain = powered = result = base.function(pair, **{name: inputs[name] for name in base.reads})
+    plain = powered = result = base(pair, **dict(settings), image_size=image_size, running_mean=running_mean)
     if base.is_sum:
         iou = pair.inner_iou(settings.inner_ratio)
         plain = powered = _alpha_sum(iou, result, 1)
