@@ -40,18 +40,19 @@ def match(split: Split, detections: Sequence[np.ndarray], nc: int, limit: int) -
     assert evaluator.eval is not None
     precision = evaluator.eval["precision"][..., 0]
     status = evaluator.image_diagnostics(MATCH_IOU, score_thr=np.inf)["dt_status"]  # by row number, from 1
-    counted = results[np.fromiter(status, np.int64, len(status)) - 1]
+    counted = np.fromiter(status, np.int64, len(status)) - 1
     correct = np.fromiter((word == "tp" for word in status.values()), bool, len(status))
     del evaluator, status
 
-    confident = counted[counted[:, 5] >= CONFUSION_CONF]
-    across_classes = _evaluator(split, labels, np.flatnonzero(split.ordinary), confident, nc)
+    confident = np.flatnonzero(results[:, 5] >= CONFUSION_CONF)
+    forgiven = ~np.isin(confident, counted) & (_ranks(results[confident], nc) < limit)  # on an ignored region
+    across_classes = _evaluator(split, labels, np.flatnonzero(split.ordinary), results[confident[~forgiven]], nc)
     return Matches(
-        classes=counted[:, 6].astype(int),
-        confidences=counted[:, 5].copy(),
+        classes=results[counted, 6].astype(int),
+        confidences=results[counted, 5],
         correct=correct,
         precision=np.where(precision < 0, np.nan, precision),
-        confusion=across_classes.confusion_matrix(CONFUSION_IOU, max_det=limit * nc)["matrix"].astype(np.int64),
+        confusion=across_classes.confusion_matrix(CONFUSION_IOU, max_det=len(results))["matrix"].astype(np.int64),
     )
 
 
@@ -59,6 +60,15 @@ def coco_boxes(corners: np.ndarray) -> np.ndarray:
     """(n, 4) xyxy to COCO's left, top, width and height."""
     corners = corners.astype(np.float64)
     return np.hstack([corners[:, :2], corners[:, 2:] - corners[:, :2]])
+
+
+def _ranks(results: np.ndarray, nc: int) -> np.ndarray:
+    """Each detection's place among those of its image and class, from 0 for the most confident."""
+    groups = results[:, 0] * nc + results[:, 6]
+    order = np.lexsort((-results[:, 5], groups))
+    ranks = np.empty_like(order)
+    ranks[order] = np.arange(len(order)) - np.searchsorted(groups[order], groups[order])
+    return ranks
 
 
 def _copies(split: Split, labels: np.ndarray, detections: Sequence[np.ndarray]) -> np.ndarray:

@@ -1,21 +1,34 @@
 """What a validation prints, and what it leaves in the run folder."""
 
+import csv
 import json
+from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 from utils.boxes import box_scale
 from utils.console import say
 from utils.evaluation.scoring import Metrics
-from utils.evaluation.validation import Validation, Validator
+from utils.evaluation.validation import Triple, Validation, Validator
 from utils.files import replacing
 from utils.reports.batches import MOST_IMAGES, draw_batch
 from utils.reports.painter import Painter
-from utils.reports.tables import text_table
-from utils.reports.validation_plots import plot_confusion, plot_curves
+from utils.reports.tables import spreadsheet_text, text_table
+from utils.reports.validation_plots import plot_confusion, plot_curves, plot_size_study
 
 HEADER = ("Class", "Images", "Labels", "P", "R", "mAP@.5", "mAP@.5:.95", "mAP@.75")
+SERIES_HEADER = ("weights", "imgsz", "precision", "recall", "map50", "map", "prepare_ms", "inference_ms", "nms_ms")
+
+
+class Pass(NamedTuple):
+    """One validation of a series."""
+
+    weights: str
+    imgsz: int
+    metrics: Metrics
+    times: Triple
 
 
 def print_table(metrics: Metrics, per_class: bool) -> None:
@@ -38,6 +51,19 @@ def save_validation(folder: Path, validator: Validator, validation: Validation, 
         if metrics.labels:
             painter.draw(plot_curves, metrics.curves, folder)
         _draw_batches(folder, validator, validation)  # here, while the painter is busy
+
+
+def save_series(stem: Path, passes: Sequence[Pass], painter: Painter | None) -> None:
+    """Print a row for each pass, and write them to STEM.csv and, with a `painter`, STEM.png."""
+    rows = [(name, size, got.precision, got.recall, got.map50, got.map, *times) for name, size, got, times in passes]
+    say(text_table(SERIES_HEADER, rows))
+    with stem.with_suffix(".csv").open("w", encoding="utf-8", errors="backslashreplace", newline="") as file:
+        csv.writer(file).writerows([SERIES_HEADER, *((spreadsheet_text(row[0]), *row[1:]) for row in rows)])
+    if painter is not None:
+        lines: dict[str, list[tuple[int, float, float]]] = {}
+        for name, size, got, times in passes:
+            lines.setdefault(name, []).append((size, times[1], got.map))
+        painter.draw(plot_size_study, lines, stem.with_suffix(".png"))
 
 
 def _draw_batches(folder: Path, validator: Validator, validation: Validation) -> None:

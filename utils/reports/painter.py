@@ -3,6 +3,7 @@
 The process is a plain subprocess, not multiprocessing's: that would run a script without a `__main__` guard again.
 """
 
+import os
 import pickle
 import subprocess
 import sys
@@ -66,7 +67,7 @@ class Painter:
 
 def _serve() -> None:
     """Answer each order with None or its error, until the parent is gone."""
-    answers, sys.stdout = sys.stdout.buffer.raw, sys.stderr  # type: ignore[attr-defined]
+    answers, sys.stdout = sys.stdout.fileno(), sys.stderr  # what a function prints is no answer
     with suppress(EOFError, BrokenPipeError, pickle.UnpicklingError):
         while True:
             function, arguments = pickle.load(sys.stdin.buffer)
@@ -76,7 +77,7 @@ def _serve() -> None:
             except Exception as error:
                 error.add_note("".join(traceback.format_tb(error.__traceback__)))
                 answer = error
-            answers.write(pickle.dumps(answer))
+            os.write(answers, pickle.dumps(answer))
 
 
 def _warm_up() -> None:

@@ -1,8 +1,8 @@
-"""The curves and the confusion matrix of a validation."""
+"""The plots of a validation: its curves, its confusion matrix, and accuracy against time."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -117,6 +117,20 @@ def plot_confusion(counts: np.ndarray, names: Sequence[str], path: Path) -> None
     figure.text(edge, edge + side + 0.14, note, color=MUTED, fontsize=9, transform=inches)
     figure.text(edge + side / 2, 0.15, "True", color=INK, ha="center", transform=inches)
     figure.text(0.15, edge + side / 2, "Predicted", color=INK, va="center", rotation=90, transform=inches)
+    save_figure(figure, path)
+
+
+def plot_size_study(lines: Mapping[str, Sequence[tuple[int, float, float]]], path: Path) -> None:
+    """A line for each model, through its points of image size, milliseconds an image, and mAP."""
+    figure, (axes,) = new_figure((8.4, 5.2))
+    for index, points in enumerate(lines.values()):
+        _, times, maps = zip(*points, strict=True)
+        axes.plot(times, maps, "o-", color=np.divide(class_colour(index), 255), markersize=4)
+        for size, *place in points:
+            axes.annotate(str(size), tuple(place), (4, -10), textcoords="offset points", color=MUTED, fontsize=7)
+    axes.set(xlabel="Inference, milliseconds an image", ylabel="mAP@0.5:0.95", xlim=(0, None))
+    axes.set_title("Accuracy and time by image size", color=INK, loc="left")
+    add_legend(axes, axes.get_lines(), [shortened(name, 60) for name in lines])
     save_figure(figure, path)
 
 

@@ -1,0 +1,55 @@
+"""A split's detections as label files, and as COCO results."""
+
+import json
+import os
+import shutil
+from collections.abc import Sequence
+from pathlib import Path, PurePath
+
+import numpy as np
+
+from utils.boxes import box_scale, xyxy2xywh
+from utils.datasets.split import Split
+from utils.errors import UserError
+from utils.evaluation.matching import coco_boxes
+from utils.files import replacing
+from utils.inference.detections import fresh_file
+from utils.inference.names import unique_names, unique_stems
+
+
+def clear_labels(folder: Path) -> None:
+    """Remove an earlier validation's label files from a run's `folder`, and refuse to touch any others."""
+    labels = folder / "labels"
+    if not labels.exists():
+        return
+    if not (folder / "metrics.json").exists() or labels.is_symlink():
+        raise UserError(f"{labels} is not from an earlier validation, and --save-txt would replace it. Change --name")
+    shutil.rmtree(labels)
+
+
+def write_labels(folder: Path, split: Split, detections: Sequence[np.ndarray], *, with_confidence: bool) -> None:
+    """A file in `folder`/labels for each image with detections, named by its place below the images' common folder."""
+    root = os.path.commonpath({PurePath(file).parent for file in split.files})
+    stems = unique_stems(unique_names(PurePath(file).relative_to(root) for file in split.files), ())
+    (folder / "labels").mkdir()
+    for index, (stem, rows) in enumerate(zip(stems, detections, strict=True)):
+        if len(rows):
+            table = np.column_stack([rows[:, 5], xyxy2xywh(rows[:, :4]) / box_scale(split.size(index)), rows[:, 4]])
+            np.savetxt(fresh_file(folder / "labels" / f"{stem}.txt"), table[:, : 5 + with_confidence], "%g")
+
+
+def write_coco_results(path: Path, split: Split, detections: Sequence[np.ndarray], category_ids: Sequence[int]) -> None:
+    """One image to a line, so that memory does not grow with the file."""
+    with replacing(path) as partial, partial.open("w", encoding="ascii") as file:
+        file.write("[")
+        separator = "\n"
+        for image, rows in zip(split.image_ids, detections, strict=True):
+            boxes = coco_boxes(rows[:, :4]).round(3).tolist()
+            records = [
+                {"image_id": image, "category_id": category_ids[int(index)], "bbox": box, "score": round(confidence, 6)}
+                for box, (confidence, index) in zip(boxes, rows[:, 4:].tolist(), strict=True)
+            ]
+            if records:
+                file.write(separator + json.dumps(records)[1:-1])
+                separator = ",\n"
+        file.write("\n]\n")
