@@ -7,8 +7,10 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 from PIL import Image
 
+from utils.reports.drawing import class_colour
 from utils.reports.fonts import font_file
 
 if TYPE_CHECKING:
@@ -17,6 +19,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
     from matplotlib.legend import Legend
     from matplotlib.text import Text
+    from numpy.typing import ArrayLike
 
 INK, MUTED, GRID, ACCENT = "#1f2937", "#6b7280", "#e5e7eb", "#1d4ed8"
 DPI = 120
@@ -48,6 +51,17 @@ def new_figure(
         axes.tick_params(length=0, labelcolor=INK, labelsize=9, gridOn=True, grid_color=GRID)
         axes.set_axisbelow(True)
     return figure, panels
+
+
+def class_colours(classes: Iterable[int]) -> np.ndarray:
+    """(n, 3) in [0, 1]: the colours of the classes' boxes, darkened to stand on white."""
+    return np.array([class_colour(index) for index in classes]).reshape(-1, 3) * 0.8 / 255
+
+
+def rectangles(x: ArrayLike, y: ArrayLike, width: ArrayLike, height: ArrayLike) -> list[np.ndarray]:
+    """The (4, 2) corners of each, from centres and sizes. One PolyCollection of them costs far less than patches."""
+    boxes = np.stack(np.broadcast_arrays(x, y, width, height), -1)[:, None]
+    return list(boxes[..., :2] + boxes[..., 2:] * np.array([(-1, -1), (1, -1), (1, 1), (-1, 1)]) / 2)
 
 
 def plain_text(texts: Iterable[Text]) -> None:

@@ -3,6 +3,7 @@
 The process is a plain subprocess, not multiprocessing's: that would run a script without a `__main__` guard again.
 """
 
+import gc
 import os
 import pickle
 import subprocess
@@ -85,3 +86,4 @@ def _warm_up() -> None:
     from utils.reports.figures import figure_bytes, new_figure
 
     figure_bytes(new_figure((1, 1), margins=(0.4, 0.4, 0.1, 0.1))[0])
+    gc.freeze()  # so that no collection during a plot walks matplotlib's modules

@@ -6,8 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from utils.reports.drawing import class_colour
-from utils.reports.figures import ACCENT, INK, new_figure, plain_text, save_figure, shortened
+from utils.reports.figures import ACCENT, INK, class_colours, new_figure, plain_text, rectangles, save_figure, shortened
 
 RESULT_PANELS = (
     *("train/box_loss", "train/obj_loss", "train/cls_loss", "train/iou", "metrics/precision", "metrics/recall"),
@@ -42,11 +41,11 @@ def plot_labels(classes: np.ndarray, boxes: np.ndarray, names: Sequence[str], jp
     from matplotlib.colors import PowerNorm
 
     figure, (bars, shapes, centres, sizes) = new_figure((10, 10), 2, 2, margins=(0.85, 0.6, 0.25, 0.45))
-    colours = np.array([class_colour(index) for index in range(len(names))]) / 255
+    colours = class_colours(range(len(names)))
     counts = np.bincount(classes.astype(int), minlength=len(names))
 
     bars.set_title(f"{len(classes):,} labels by class", color=INK, loc="left", y=1)
-    bars.add_collection(PolyCollection(_rectangles(np.arange(len(names)), counts / 2, 0.8, counts), facecolors=colours))
+    bars.add_collection(PolyCollection(rectangles(np.arange(len(names)), counts / 2, 0.8, counts), facecolors=colours))
     bars.set(xlim=(-0.6, len(names) - 0.4), ylim=(0, max(counts.max(), 1) * 1.05))
     bars.xaxis.grid(False)
     bars.locator_params(integer=True)
@@ -59,7 +58,7 @@ def plot_labels(classes: np.ndarray, boxes: np.ndarray, names: Sequence[str], jp
         bars.set_xlabel("Class")
 
     shown = np.linspace(0, len(boxes) - 1, min(len(boxes), MOST_OUTLINES)).astype(int)
-    outlines, edges = _rectangles(0.5, 0.5, *boxes[shown, 2:].T), colours[classes[shown].astype(int)]
+    outlines, edges = rectangles(0.5, 0.5, *boxes[shown, 2:].T), colours[classes[shown].astype(int)]
     shapes.add_collection(PolyCollection(outlines, facecolors="none", edgecolors=edges, linewidths=0.5))
     shapes.set_title(f"The shapes of {len(shown)} boxes", color=INK, loc="left", y=1)
     shapes.set(xlim=(0, 1), ylim=(0, 1), xticks=[], yticks=[])
@@ -76,11 +75,3 @@ def plot_labels(classes: np.ndarray, boxes: np.ndarray, names: Sequence[str], jp
         axes.set(xlabel=across, ylabel=up)
     centres.invert_yaxis()  # as in an image
     save_figure(figure, jpg)
-
-
-def _rectangles(
-    x: np.ndarray | float, y: np.ndarray | float, width: np.ndarray | float, height: np.ndarray
-) -> np.ndarray:
-    """(n, 4, 2) corners around the centres."""
-    centres, sizes = np.stack(np.broadcast_arrays(x, y), -1), np.stack(np.broadcast_arrays(width, height), -1)
-    return centres[..., None, :] + sizes[:, None] * np.array([(-1, -1), (1, -1), (1, 1), (-1, 1)]) / 2

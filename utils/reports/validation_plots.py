@@ -9,8 +9,18 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from utils.reports.drawing import class_colour
-from utils.reports.figures import GRID, INK, MUTED, add_legend, new_figure, plain_text, save_figure, shortened
+from utils.reports.figures import (
+    GRID,
+    INK,
+    MUTED,
+    add_legend,
+    class_colours,
+    new_figure,
+    plain_text,
+    rectangles,
+    save_figure,
+    shortened,
+)
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -41,7 +51,7 @@ def plot_curves(curves: Curves, folder: Path) -> None:
 
     named = len(curves.names) <= MOST_IN_LEGEND
     names = [shortened(name) for name in curves.names] if named else [f"each of {len(curves.names)} classes"]
-    colours = [np.divide(class_colour(index), 255) for index in curves.classes] if named else [(0.42, 0.45, 0.5, 0.4)]
+    colours = class_colours(curves.classes).tolist() if named else [(0.42, 0.45, 0.5, 0.4)]
     width = 1.4 if named else 0.6
 
     figure, (axes,) = new_figure((8.4, 5.2), margins=(0.65, 0.55, 2.5, 0.5))
@@ -69,7 +79,7 @@ def plot_curves(curves: Curves, folder: Path) -> None:
             title.set_text(f"{up} {mean[curves.peak]:.3f} at confidence {x[curves.peak]:.3f}, where mean F1 peaks")
         else:
             peak_mark.set_visible(False)
-            title.set_text(f"Precision by recall: mAP@0.5 {mean.mean():.3f}")
+            title.set_text(f"Precision by recall: mAP@0.5 is {mean.mean():.3f}")
             for text, line in zip(legend.get_texts(), [mean, *lines] if named else [mean], strict=False):
                 text.set_text(f"{line.mean():.3f}  {shortened(text.get_text(), 20)}")
         _label_axes(axes, across, up)
@@ -82,21 +92,22 @@ def plot_confusion(counts: np.ndarray, names: Sequence[str], path: Path) -> None
     As in YOLOv5, true classes are drawn as columns, and colours are shares of the column.
     """
     from matplotlib import colormaps
+    from matplotlib.collections import PolyCollection
 
     size = len(counts)
-    shares = counts.T / counts.sum(1).clip(1)
+    true, predicted = np.nonzero(counts)
+    shares = counts[true, predicted] / counts.sum(1)[true]
     labels = [*map(shortened, names), "background"] if size <= MOST_NAMED else []
     points = float(np.clip(560 / size, 6, 10))
-    side = float(np.clip(size * 0.105, 4.6, 12))  # inches
+    side = float(np.clip(size * (0.105 if size > MOST_WITH_COUNTS + 1 else 0.4), 4.6, 12))  # inches
     edge = 0.55 + max(map(len, labels), default=3) * points / 72 * 0.62
 
     figure, (axes,) = new_figure((edge + side + 0.3, edge + side + 0.7), margins=(edge, edge, 0.3, 0.7))
     axes.set_axis_off()  # text alone costs a third of what ticks do
-    colours = colormaps["Blues"](np.where(shares > 0, 0.12 + 0.88 * shares, 0))
-    colours[shares == 0] = 1
-    axes.pcolormesh(colours, edgecolors="none", antialiased=False)
+    cells, colours = rectangles(true + 0.5, predicted + 0.5, 1, 1), colormaps["Blues"](0.08 + 0.92 * shares)
+    axes.add_collection(PolyCollection(cells, facecolors=colours, linewidths=0), autolim=False)
     axes.set(xlim=(0, size), ylim=(size, 0))
-    rules = sorted({*range(0, size, 1 if size <= MOST_WITH_COUNTS else 10 ** len(str(size // 12))), size - 1, size})
+    rules = sorted({*range(0, size, 1 if size <= MOST_WITH_COUNTS + 1 else 10 ** len(str(size // 12))), size - 1, size})
     axes.hlines(rules, 0, size, GRID, linewidth=0.8, clip_on=False)
     axes.vlines(rules, 0, size, GRID, linewidth=0.8, clip_on=False)
 
@@ -106,10 +117,10 @@ def plot_confusion(counts: np.ndarray, names: Sequence[str], path: Path) -> None
         column = axes.text(index + 0.5, size + gap, label, rotation=90, rotation_mode="anchor", **style)
         plain_text([row, column])
     if size <= MOST_WITH_COUNTS + 1:
-        for true, predicted in np.argwhere(counts):
-            ink = "white" if shares[predicted, true] > 0.5 else INK
-            count, fitting = str(counts[true, predicted]), min(points, 72 * side / size / 3)
-            axes.text(true + 0.5, predicted + 0.5, count, color=ink, fontsize=fitting, ha="center", va="center")
+        fitting = min(points, 72 * side / size / (0.65 * len(str(counts.max())) + 0.3))
+        for x, y, share in zip(true, predicted, shares, strict=True):
+            ink = "white" if share > 0.55 else INK
+            axes.text(x + 0.5, y + 0.5, str(counts[x, y]), color=ink, fontsize=fitting, ha="center", va="center")
 
     inches = figure.dpi_scale_trans
     note = "Darker cells hold more of their column."
@@ -123,9 +134,9 @@ def plot_confusion(counts: np.ndarray, names: Sequence[str], path: Path) -> None
 def plot_size_study(lines: Mapping[str, Sequence[tuple[int, float, float]]], path: Path) -> None:
     """A line for each model, through its points of image size, milliseconds an image, and mAP."""
     figure, (axes,) = new_figure((8.4, 5.2))
-    for index, points in enumerate(lines.values()):
+    for points, colour in zip(lines.values(), class_colours(range(len(lines))), strict=True):
         _, times, maps = zip(*points, strict=True)
-        axes.plot(times, maps, "o-", color=np.divide(class_colour(index), 255), markersize=4)
+        axes.plot(times, maps, "o-", color=colour, markersize=4)
         for size, *place in points:
             axes.annotate(str(size), tuple(place), (4, -10), textcoords="offset points", color=MUTED, fontsize=7)
     axes.set(xlabel="Inference, milliseconds an image", ylabel="mAP@0.5:0.95", xlim=(0, None))
