@@ -12,11 +12,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from utils.box_pairs import Box, BoxPair
 from utils.boxes import xywh2xyxy
-from utils.metrics import bbox_iou
 
 MAX_CANDIDATES = 30_000  # of one image; the best are taken
-_BLOCK = 768  # larger blocks score more pairs in vain; smaller ones pay more for each array call
+_BLOCK = 512  # larger blocks score more pairs in vain; smaller ones pay more for each array call
 
 
 @dataclass(frozen=True)
@@ -80,9 +80,10 @@ def _best_first(confidence: np.ndarray) -> np.ndarray:
 def _survivors(detections: np.ndarray, settings: NmsSettings) -> np.ndarray:
     """Which of (n, 6) detections, best first, greedy suppression keeps."""
     first, second = _rivals(detections, settings)
-    corners = torch.from_numpy(np.ascontiguousarray(detections[:, :4].T))
-    boxes = [corners.index_select(1, torch.from_numpy(side)) for side in (first, second)]
-    clash = np.flatnonzero(bbox_iou(boxes[0], boxes[1].T, iou_type=settings.kind).numpy() > settings.iou)
+    boxes = torch.stack(Box.from_xyxy(torch.from_numpy(detections[:, :4]))).numpy()
+    pairs = BoxPair(*(Box(*torch.from_numpy(boxes.take(side, axis=1))) for side in (first, second)))
+    overlap = pairs.iou - pairs.distance_ratio if settings.kind == "diou" else pairs.iou
+    clash = np.flatnonzero(overlap.numpy() > settings.iou)
     stronger, weaker = np.minimum(first[clash], second[clash]), np.maximum(first[clash], second[clash])
 
     # Only kept boxes suppress. Each round settles at least the next rank, and a few usually settle all.

@@ -88,7 +88,7 @@ class NetworkRuntime:
         for index in self._finest_first[part] or self._finest_first:  # a lone level is never left out
             passing = levels[index].objectness.float().sigmoid() > conf
             image, anchor, row, column = passing.nonzero(as_tuple=True)
-            logits = levels[index].at(image, anchor, row, column).float()  # float16 would round pixels to halves
+            logits = levels[index].at(image, anchor, row, column)
             rows = self.network.head.decode(logits, index, anchor, row, column)
             found.append(rows.split(image.bincount(minlength=len(passing)).tolist()))
         return _join(found)
@@ -165,19 +165,30 @@ def load_runtime(
     weights: Sequence[str], device: torch.device, *, half: bool = False, augment: bool = False, dnn: bool = False
 ) -> Runtime:
     """The runtime for checkpoints, stock names and exported files. Several are an ensemble."""
+    return make_runtime([open_weights(name) for name in weights], device, half=half, augment=augment, dnn=dnn)
+
+
+def open_weights(name: str | Path) -> Model | Path:
+    """A checkpoint's model, or the path of an exported one."""
     from utils.inference.exported import is_exported
 
+    path = Path(name).expanduser()
+    return path if is_exported(path) else build_model(load_checkpoint(name))
+
+
+def make_runtime(
+    models: Sequence[Model | Path], device: torch.device, *, half: bool, augment: bool, dnn: bool
+) -> Runtime:
     members: list[Runtime] = []
-    for name in weights:
-        path = Path(name).expanduser()
-        if dnn and path.suffix.lower() != ".onnx":
-            raise UserError(f"--dnn runs ONNX files, and {name} is none. Make one with export.py --include onnx")
-        if not is_exported(path):
-            members.append(NetworkRuntime(build_model(load_checkpoint(name)), device, half=half, augment=augment))
+    if dnn and not any(isinstance(model, Path) and model.suffix.lower() == ".onnx" for model in models):
+        raise UserError("--dnn runs ONNX files. Make one with export.py --include onnx")
+    for model in models:
+        if isinstance(model, Model):
+            members.append(NetworkRuntime(model, device, half=half, augment=augment))
         elif augment:
-            raise UserError(f"--augment needs .pt weights, and {name} is an exported model")
+            raise UserError(f"--augment needs .pt weights, and {model} is an exported model")
         else:
-            members.append(ExportedRuntime(path, device, dnn=dnn))
+            members.append(ExportedRuntime(model, device, dnn=dnn))
     return members[0] if len(members) == 1 else Ensemble(members)
 
 

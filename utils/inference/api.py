@@ -1,0 +1,147 @@
+"""The Python API: a loaded model that takes images as they come, and returns their detections."""
+
+from collections.abc import Sequence
+from pathlib import Path, PurePath
+from typing import Annotated, Any, Literal, Self
+
+import numpy as np
+import torch
+from PIL import Image
+from pydantic import Field, NonNegativeInt, PositiveInt
+
+from models.yolo import Model
+from utils.console import say, silence
+from utils.datasets.images import read_image, to_rgb
+from utils.devices import select_device
+from utils.errors import UserError
+from utils.inference.detections import Detections
+from utils.inference.frames import MAX_IMAGE_DOWNLOAD
+from utils.inference.names import safe_name, unique_names
+from utils.inference.nms import NmsSettings
+from utils.inference.predictor import Predictor
+from utils.inference.results import Results
+from utils.inference.runtime import Runtime, make_runtime, open_weights
+from utils.inference.urls import fetched, file_name, is_url, public_part
+from utils.options.base import Fraction, OneOrMore, Options, Side
+
+Device = str | int | torch.device | None
+ImageLike = str | Path | np.ndarray | Image.Image
+
+
+def load(
+    weights: str | Path | Sequence[str | Path] = "yolov5s.pt",
+    *,
+    device: Device = None,
+    half: bool = False,
+    dnn: bool = False,
+    verbose: bool = True,
+) -> "Detector":
+    """A detector from a checkpoint, a stock name such as `yolov5n.pt`, or an exported model. A list is an ensemble."""
+    names = [weights] if isinstance(weights, str | Path) else list(weights)
+    if not names:
+        raise UserError("load() needs weights, such as 'yolov5s.pt'")
+    with silence(not verbose):
+        detector = Detector([open_weights(name) for name in names], device, half=half, dnn=dnn)
+        say(f"Loaded {', '.join(map(str, names))}: {len(detector.names)} classes, on {detector.device}")
+    return detector
+
+
+def as_device(device: Device) -> torch.device:
+    return select_device("" if device is None else str(device))
+
+
+class _Thresholds(Options):
+    """Checks a Detector's attributes, which users set freely."""
+
+    conf: Fraction
+    iou: Fraction
+    max_det: PositiveInt
+    classes: Annotated[list[NonNegativeInt], OneOrMore] | None
+    agnostic: bool
+    multi_label: bool
+    nms: Literal["iou", "diou"]
+    size: Annotated[list[Side], OneOrMore, Field(min_length=1, max_length=2)]
+
+
+class Detector:
+    """Call it with an image or a list of them. The attributes below may be changed between calls."""
+
+    conf: float = NmsSettings.conf
+    iou: float = NmsSettings.iou
+    max_det: int = NmsSettings.max_det
+    classes: Sequence[int] | int | None = None
+    agnostic: bool = False
+    multi_label: bool = False
+    nms: Literal["iou", "diou"] = "iou"
+
+    def __init__(
+        self, models: Sequence[Model | Path], device: Device = None, *, half: bool = False, dnn: bool = False
+    ) -> None:
+        self._models, self._half, self._dnn = models, half, dnn
+        self.to(device)
+        self.names, self.stride = list(self._runtime().names), self._runtime().stride
+
+    def __call__(
+        self, images: ImageLike | Sequence[ImageLike], size: int | tuple[int, int] = 640, augment: bool = False
+    ) -> Results:
+        """Images are paths, URLs, PIL images or RGB arrays. Each is fitted within `size`, or (height, width)."""
+        values = {name: getattr(self, name) for name in _Thresholds.model_fields.keys() - {"size"}}
+        chosen = _Thresholds.from_keywords(values | {"size": size})
+        settings = NmsSettings(kind=chosen.nms, **chosen.model_dump(exclude={"size", "nms"}))
+        predictor = Predictor(self._runtime(augment), settings, (chosen.size[0], chosen.size[-1]))
+
+        given = list(images) if isinstance(images, list | tuple) else [images]
+        pixels = [_read(image) for image in given]
+        found = [Detections(image, rows, self.names) for image, rows in zip(pixels, predictor(pixels), strict=True)]
+        files = unique_names(PurePath(f"{_stem(image) or f'image{index}'}.jpg") for index, image in enumerate(given))
+        return Results(found, list(map(str, files)), self.names, [path for path in map(_path, given) if path])
+
+    def to(self, device: Device) -> Self:
+        self.device = as_device(device)
+        self._runtimes: dict[bool, Runtime] = {}  # without and with augmentation, each made on first use
+        return self
+
+    def cpu(self) -> Self:
+        return self.to("cpu")
+
+    def cuda(self, device: int = 0) -> Self:
+        return self.to(device)
+
+    def half(self) -> Self:
+        self._half = True
+        return self.to(self.device)
+
+    def eval(self) -> Self:
+        """A detector is never in training mode."""
+        return self
+
+    def _runtime(self, augment: bool = False) -> Runtime:
+        if augment not in self._runtimes:
+            runtime = make_runtime(self._models, self.device, half=self._half, augment=augment, dnn=self._dnn)
+            self._runtimes[augment] = runtime
+        return self._runtimes[augment]
+
+
+def _read(image: Any) -> np.ndarray:
+    if isinstance(image, np.ndarray | Image.Image):
+        return to_rgb(image)
+    if path := _path(image):
+        return read_image(path)
+    if isinstance(image, str) and image.lower().startswith("http"):
+        with fetched(image, public_part(image), MAX_IMAGE_DOWNLOAD) as path:
+            return read_image(path)
+    raise UserError(
+        f"An image is a path, an HTTP URL, a PIL image or a NumPy array. This {type(image).__name__} is not"
+    )
+
+
+def _path(image: Any) -> Path | None:
+    """The file that `image` comes from."""
+    name = getattr(image, "filename", None) if isinstance(image, Image.Image) else image
+    is_file = isinstance(name, Path) or (isinstance(name, str) and name and not is_url(name))
+    return Path(name or "").expanduser().absolute() if is_file else None
+
+
+def _stem(image: Any) -> str:
+    name = path.name if (path := _path(image)) else file_name(image) if isinstance(image, str) else ""
+    return name and safe_name(PurePath(name).stem)

@@ -1,0 +1,124 @@
+"""What the Python API returns, under the names that YOLOv5's users know."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from utils.console import say
+from utils.datasets.images import write_image
+from utils.errors import UserError
+from utils.files import new_run_folder
+from utils.inference.detections import CENTRE_COLUMNS, CORNER_COLUMNS, SCORE_COLUMNS, Detections, fresh_file
+
+
+class Results:
+    """The detections of some images. Each list has an item for each image, and each tensor is (n, 6) on the CPU:
+    a box, the confidence and the class, with the most confident first.
+    """
+
+    def __init__(self, found: list[Detections], files: list[str], names: Sequence[str], sources: list[Path]) -> None:
+        self._found, self._sources = found, sources
+        self.files, self.names = files, names
+        self.imgs = [one.image for one in found]  # RGB; drawn on once `render` is called
+
+    @cached_property
+    def xyxy(self) -> list[Tensor]:
+        """Corners in pixels."""
+        return self._tensors()
+
+    @cached_property
+    def xywh(self) -> list[Tensor]:
+        """Centres and sizes in pixels."""
+        return self._tensors(centred=True)
+
+    @cached_property
+    def xyxyn(self) -> list[Tensor]:
+        """Corners in shares of the image's sides."""
+        return self._tensors(normalised=True)
+
+    @cached_property
+    def xywhn(self) -> list[Tensor]:
+        """Centres and sizes in shares of the image's sides, as in label files."""
+        return self._tensors(centred=True, normalised=True)
+
+    @property
+    def pred(self) -> list[Tensor]:
+        return self.xyxy
+
+    def pandas(self) -> SimpleNamespace:
+        """`xyxy`, `xywh`, `xyxyn` and `xywhn` as lists of DataFrames, each with a column of class names."""
+        from utils.reports.data_frames import detection_frame
+
+        layouts = {"xyxy": CORNER_COLUMNS, "xyxyn": CORNER_COLUMNS, "xywh": CENTRE_COLUMNS, "xywhn": CENTRE_COLUMNS}
+        frames = {
+            name: [detection_frame(rows.numpy(), columns + SCORE_COLUMNS, self.names) for rows in getattr(self, name)]
+            for name, columns in layouts.items()
+        }
+        return SimpleNamespace(**frames)
+
+    def render(self, labels: bool = True) -> list[np.ndarray]:
+        """The images with their boxes, which also become `imgs`. The arrays that were passed in stay as they are."""
+        self.imgs = [one.picture(labels=labels) for one in self._found]
+        return self.imgs
+
+    def show(self, labels: bool = True) -> None:
+        """Show each drawn image in a window, until that is closed."""
+        from utils.reports.viewer import Viewer
+
+        for file, one in zip(self.files, self._found, strict=True):
+            with Viewer() as viewer:
+                viewer.show(file, file, one.picture(labels=labels))
+                viewer.wait()
+
+    def save(self, save_dir: str | Path | None = None, labels: bool = True) -> Path:
+        """Write the drawn images as `files`, by default in a new runs/detect/exp. Returns the folder."""
+        folder = _folder(save_dir)
+        sources = {path.resolve() for path in self._sources}
+        for file in self.files:
+            if (folder / file).resolve() in sources:
+                raise UserError(f"Saving would replace the source {folder / file}. Choose another save_dir")
+        for file, one in zip(self.files, self._found, strict=True):
+            write_image(fresh_file(folder / file), one.picture(labels=labels))
+        say(f"Pictures are in {folder}")
+        return folder
+
+    def crop(self, save: bool = True, save_dir: str | Path | None = None) -> list[dict[str, Any]]:
+        """Each detection's `box`, `conf`, `cls`, `label` and RGB pixels `im`. `save` writes them to crops/CLASS/."""
+        if save:
+            folder = _folder(save_dir) / "crops"
+            for file, one in zip(self.files, self._found, strict=True):
+                one.save_crops(folder, Path(file).stem)
+            say(f"Crops are in {folder}")
+        return [
+            {"box": row[:4], "conf": row[4], "cls": row[5], "label": f"{self.names[index]} {row[4]:.2f}", "im": pixels}
+            for rows, one in zip(self.xyxy, self._found, strict=True)
+            for row, index, pixels in zip(rows, one.classes, one.crops(), strict=True)
+        ]
+
+    def tolist(self) -> list["Results"]:
+        """The results of each image alone."""
+        return [
+            Results([one], [file], self.names, self._sources) for file, one in zip(self.files, self._found, strict=True)
+        ]
+
+    def print(self) -> None:
+        say(str(self))
+
+    def __len__(self) -> int:
+        return len(self._found)
+
+    def __repr__(self) -> str:
+        return "\n".join(f"{file}: {one.summary()}" for file, one in zip(self.files, self._found, strict=True))
+
+    def _tensors(self, **layout: bool) -> list[Tensor]:
+        return [torch.from_numpy(one.table(**layout)) for one in self._found]
+
+
+def _folder(save_dir: str | Path | None) -> Path:
+    return new_run_folder(Path("runs/detect"), "exp") if save_dir is None else Path(save_dir).expanduser()

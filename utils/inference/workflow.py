@@ -1,0 +1,113 @@
+"""detect.py's work. The network has the main thread; frames are read ahead of it, and results written behind it."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, closing
+from functools import partial
+from pathlib import Path
+
+from utils.console import say, warn
+from utils.devices import select_device
+from utils.errors import UserError
+from utils.files import new_run_folder
+from utils.inference.background import RunBehind
+from utils.inference.detections import Detections
+from utils.inference.features import FeatureRecorder
+from utils.inference.frames import BATCH_FRAMES, read_batches
+from utils.inference.nms import NmsSettings
+from utils.inference.outputs import Outputs, protect_sources
+from utils.inference.predictor import Predictor
+from utils.inference.runtime import load_runtime
+from utils.inference.sources import find_sources
+from utils.inference.video import Frame
+from utils.options.detect import DetectOptions
+
+FAULTS_LISTED = 20
+
+
+def detect(options: DetectOptions) -> Path:
+    """Returns the run's folder. Sources that cannot be read raise one UserError, once all the others are done."""
+    sources = find_sources(options.source)
+    if options.exist_ok:
+        protect_sources(options.project / options.name, sources)
+    faults: list[UserError] = []
+
+    def report(fault: UserError) -> None:
+        warn(str(fault))
+        faults.append(fault.with_traceback(None))
+
+    with ExitStack() as stack:
+        viewer = None
+        if options.view_img:
+            from utils.reports.viewer import Viewer
+
+            viewer = stack.enter_context(Viewer())
+        predictor = _predictor(options)
+        names = _class_names(options.data, predictor.runtime.names)
+        recorder = FeatureRecorder(predictor.runtime) if options.visualize else None
+
+        folder = new_run_folder(options.project, options.name, options.exist_ok)
+        outputs = stack.enter_context(Outputs(folder, sources, options))
+        writer = stack.enter_context(RunBehind(BATCH_FRAMES))
+        batches = stack.enter_context(closing(read_batches(sources, options.vid_stride, report)))
+        count = 0
+        try:
+            for frame, found in _predict(predictor, batches, names, one_by_one=bool(recorder or viewer)):
+                writer.submit(partial(outputs.write, frame, found))
+                count += 1
+                title = frame.source.shown + ("" if frame.number is None else f" frame {frame.number}")
+                say(f"{title}: {found.summary()}")
+                if recorder:
+                    recorder.save(folder / "features" / frame.stem)
+                if viewer:
+                    is_still = frame.number is None  # these share one window, for a second each
+                    viewer.show("" if is_still else frame.source.stem, title, outputs.picture(found), is_still or 0.001)
+                    if viewer.closed:
+                        break
+        except KeyboardInterrupt:
+            raise KeyboardInterrupt(f"The results so far are in {folder}") from None
+
+    if count:
+        network, nms = (1000 * seconds / count for seconds in (predictor.seconds.inference, predictor.seconds.nms))
+        say(f"Speed: {network:.1f} ms inference and {nms:.1f} ms NMS an image. Results are in {folder}")
+    if faults:
+        listed = "\n".join(map(str, faults[:FAULTS_LISTED]))
+        raise UserError(f"{len(faults)} of {len(sources)} sources could not be read:\n{listed}")
+    return folder
+
+
+def _predictor(options: DetectOptions) -> Predictor:
+    device = select_device(options.device)
+    runtime = load_runtime(options.weights, device, half=options.half, augment=options.augment, dnn=options.dnn)
+    settings = NmsSettings(
+        conf=options.conf_thres,
+        iou=options.iou_thres,
+        max_det=options.max_det,
+        classes=options.classes,
+        agnostic=options.agnostic_nms,
+        kind=options.nms,
+    )
+    asked = options.imgsz[0], options.imgsz[-1]
+    predictor = Predictor(runtime, settings, asked)
+    if predictor.imgsz != asked and "imgsz" in options.model_fields_set:
+        reason = "was exported for one size" if runtime.input_size else f"takes multiples of {runtime.stride}"
+        warn(f"The model {reason}, so --imgsz is {predictor.imgsz[0]} {predictor.imgsz[1]}")
+    return predictor
+
+
+def _class_names(data: str, own: list[str]) -> list[str]:
+    if not data:
+        return own
+    from utils.datasets.description import read_names
+
+    if len(names := read_names(data)) != len(own):
+        raise UserError(f"{data} names {len(names)} classes, but the model has {len(own)}. Leave out --data")
+    return names
+
+
+def _predict(
+    predictor: Predictor, batches: Iterable[list[Frame]], names: list[str], one_by_one: bool
+) -> Iterator[tuple[Frame, Detections]]:
+    for batch in batches:
+        for frames in [[frame] for frame in batch] if one_by_one else [batch]:
+            for frame, rows in zip(frames, predictor([frame.image for frame in frames]), strict=True):
+                yield frame, Detections(frame.image, rows, names)

@@ -1,0 +1,83 @@
+"""The options of detect.py."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, ClassVar, Literal
+
+from pydantic import Field, NonNegativeInt, PositiveInt, field_validator
+
+from utils.options.base import IMGSZ_FLAG, Fraction, OneOrMore, Options, Side, Text
+
+
+class DetectOptions(Options):
+    """Find objects in images, videos and streams."""
+
+    weights: Annotated[list[Text], OneOrMore, Field(min_length=1)] = ["yolov5s.pt"]
+    """A checkpoint, a stock name or an exported model; several are an ensemble"""
+    source: Annotated[list[Text], OneOrMore, Field(min_length=1)]
+    """Images, videos, folders, globs, URLs, camera numbers, or a .txt file that lists such sources"""
+    data: Text = ""
+    """Dataset YAML whose class names replace the model's own"""
+    imgsz: Annotated[list[Side], OneOrMore, IMGSZ_FLAG] = [640]
+    """The size that images are fitted within, in pixels: one number, or height and width"""
+    conf_thres: Fraction = 0.25
+    """Keep detections above this confidence"""
+    iou_thres: Fraction = 0.45
+    """NMS drops a box that overlaps a better one by more than this"""
+    nms: Literal["iou", "diou"] = "iou"
+    """What NMS measures overlap by; diou spares boxes whose centres lie apart"""
+    max_det: PositiveInt = 1000
+    """The most detections in an image"""
+    classes: Annotated[list[NonNegativeInt], OneOrMore] | None = None
+    """Keep only these class numbers, as in --classes 0 2 3"""
+    agnostic_nms: bool = False
+    """Let boxes of different classes suppress each other"""
+    augment: bool = False
+    """Also look at two smaller copies of each image, one mirrored"""
+    vid_stride: PositiveInt = 1
+    """Take every Nth frame of videos and streams"""
+    save_txt: bool = False
+    """Write labels/NAME.txt in label format"""
+    save_conf: bool = False
+    """Write labels/NAME.txt with the confidence after each row"""
+    save_json: bool = False
+    """Write predictions.json, with boxes in pixels"""
+    save_csv: bool = False
+    """Write predictions.csv, with boxes in pixels"""
+    save_crop: bool = False
+    """Write each detection's pixels to crops/CLASS/"""
+    nosave: bool = False
+    """Write no pictures or videos"""
+    view_img: bool = False
+    """Show the results in a window; closing it ends the run"""
+    visualize: bool = False
+    """Write each layer's feature maps to features/NAME/"""
+    line_thickness: Annotated[int, Field(ge=1, le=100)] = 3
+    """Of the drawn boxes, in pixels; captions grow with it"""
+    hide_labels: bool = False
+    """Draw boxes without captions"""
+    hide_conf: bool = False
+    """Leave the confidence out of captions"""
+    device: Text = ""
+    """cpu, or a GPU number such as 0; by default the first GPU, or else the CPU"""
+    half: bool = False
+    """Run the network in float16, on a GPU"""
+    dnn: bool = False
+    """Run ONNX weights with OpenCV instead of ONNX Runtime"""
+    project: Path = Path("runs/detect")
+    """The folder for runs"""
+    name: Text = "exp"
+    """The run's folder in --project, numbered where it exists"""
+    exist_ok: bool = False
+    """Reuse the run's folder, replacing its results for these sources"""
+
+    not_offered: ClassVar[Mapping[str, str]] = {
+        "update": "detection never rewrites weights, and best.pt holds no optimizer state to strip"
+    }
+
+    @field_validator("imgsz")
+    @classmethod
+    def _height_and_width(cls, sides: list[int]) -> list[int]:
+        if len(sides) not in (1, 2):
+            raise ValueError("give one number, or height and width")
+        return sides
