@@ -9,6 +9,8 @@ from pathlib import Path
 
 from platformdirs import user_cache_path
 
+from utils.errors import UserError
+
 
 def cache_folder() -> Path:
     """Holds what can be fetched or made again: stock weights, datasets, decoded images."""
@@ -30,6 +32,19 @@ def new_run_folder(project: Path, name: str, exist_ok: bool = False) -> Path:
         except FileExistsError:
             continue
     return folder
+
+
+@contextmanager
+def exclusively(folder: Path) -> Iterator[None]:
+    """Keep other processes of ours out of `folder`. The system releases the lock however this one ends."""
+    from filelock import FileLock, Timeout
+
+    try:
+        lock = FileLock(folder / ".lock").acquire(blocking=False)
+    except Timeout:
+        raise UserError(f"Another process is working in {folder}") from None
+    with lock:
+        yield
 
 
 @contextmanager

@@ -1,0 +1,51 @@
+"""Started by torchrun for test_distributed.py: trains in several ways, and leaves each rank's record."""
+
+import json
+import os
+import sys
+from pathlib import Path
+
+import torch
+
+from utils.options.train import TrainOptions
+from utils.training import loop, workflow
+
+
+def record_training(options, stop_after=None):
+    """The files seen, the first update's gradients, and the final weights."""
+    record = {"files": []}
+    backward, update = loop.Learner.backward, loop.Learner.update
+
+    def recording_backward(self, batch, **settings):
+        record["files"] += batch.files
+        return backward(self, batch, **settings)
+
+    def recording_update(self):
+        record.setdefault("gradients", [p.grad.clone() for p in self.model.parameters() if p.requires_grad])
+        update(self)
+        record["weights"] = [parameter.detach().clone() for parameter in self.model.parameters()]
+
+    def stop(finished):
+        if finished == stop_after:
+            raise StopIteration
+
+    loop.Learner.backward, loop.Learner.update = recording_backward, recording_update
+    try:
+        record["metrics"] = workflow.train(TrainOptions.from_keywords(options), on_epoch=stop).last.as_dict()
+    except StopIteration:
+        pass
+    finally:
+        loop.Learner.backward, loop.Learner.update = backward, update
+    return record
+
+
+if __name__ == "__main__":
+    torch.distributed.init_process_group("gloo")
+    folder = Path(sys.argv[1])
+    jobs = json.loads((folder / "jobs.json").read_text())
+    records = {}
+    for name, job in jobs.items():
+        records[name] = record_training(*job)
+        torch.distributed.barrier()
+    torch.save(records, folder / f"rank{os.environ['RANK']}.pt")
+    torch.distributed.destroy_process_group()

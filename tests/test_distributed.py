@@ -1,0 +1,95 @@
+"""Two ranks on a CPU, with gloo."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from collections import Counter
+
+import pytest
+import torch
+
+import val
+from tests.rank_script import record_training
+from tests.support import ROOT, command
+from tests.training_support import as_flags, assert_same_run, results, tiny_setup
+from utils.yaml_file import read_yaml
+
+LOOPBACK = os.environ | {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo", "PYTHONPATH": str(ROOT)}
+TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1"]
+TORCHRUN += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
+
+# With frozen batch norms and only the objectness loss, a mean over cells, a batch's gradient is a plain sum over its
+# images. Box and class losses are means over each rank's own matches.
+ADDITIVE = {"freeze": [24], "set": ["box=0", "cls=0"], "epochs": 1}
+
+
+@pytest.fixture(scope="module")
+def tiny(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("ranks")
+    return tiny_setup(folder, images=17) | {"project": folder}
+
+
+@pytest.fixture(scope="module")
+def ranks(tiny):
+    folder, options = tiny["project"], tiny | {"epochs": 3, "set": ["iou_type=wiou"]}
+    jobs = {
+        "whole": [options | {"name": "whole"}],
+        "stopped": [options | {"name": "broken"}, 1],
+        "resumed": [{"resume": folder / "broken"}],
+        "additive": [tiny | ADDITIVE],
+        "impatient": [tiny | {"name": "impatient", "epochs": 40, "patience": 1, "set": ["lr0=0.1"]}],
+    }
+    (folder / "jobs.json").write_text(json.dumps(jobs, default=str))
+    script = ROOT / "tests/rank_script.py"
+    ended = subprocess.run([*TORCHRUN, script, folder], env=LOOPBACK, capture_output=True, text=True, timeout=600)
+    assert ended.returncode == 0, ended.stderr
+    return [torch.load(folder / f"rank{rank}.pt") for rank in (0, 1)]
+
+
+def test_ranks_keep_identical_weights(ranks):
+    torch.testing.assert_close(ranks[0]["whole"]["weights"], ranks[1]["whole"]["weights"], rtol=0, atol=0)
+
+
+def test_each_sample_is_seen_once_an_epoch(ranks):
+    counts = Counter(ranks[0]["whole"]["files"] + ranks[1]["whole"]["files"])
+    assert (len(counts), set(counts.values())) == (17, {3})
+
+
+def test_gradients_are_one_processes(tiny, ranks):
+    alone = record_training(tiny | ADDITIVE)["gradients"]
+    assert max(gradient.abs().max() for gradient in alone) > 1e-4
+    torch.testing.assert_close(ranks[0]["additive"]["gradients"], alone, rtol=1e-4, atol=1e-9)
+
+
+def test_metrics_are_one_processes(tiny, ranks, tmp_path):
+    val.run(data=tiny["data"], weights=tiny["project"] / "whole/weights/last.pt", imgsz=64, project=tmp_path)
+    alone = json.loads((tmp_path / "exp/metrics.json").read_text())
+    assert ranks[0]["whole"]["metrics"] == ranks[1]["whole"]["metrics"]
+    assert alone["recall"] > 0
+    for key in "images", "labels", "recall", "map50", "map":
+        assert ranks[0]["whole"]["metrics"][key] == pytest.approx(alone[key], rel=1e-3)
+
+
+def test_ranks_resume_exactly(tiny, ranks):
+    assert_same_run(tiny["project"] / "whole", tiny["project"] / "broken")
+
+
+def test_ranks_stop_early_together(tiny, ranks):
+    assert len(results(tiny["project"] / "impatient")) < 40
+    assert all("metrics" in rank["impatient"] for rank in ranks)
+
+
+def test_a_device_list_starts_the_ranks_and_one_failure_ends_both(tiny, tmp_path):
+    data = shutil.copytree(tiny["data"].parent, tmp_path / "data")
+    damaged = data / "images/val/00000.jpg"  # its header is sound, and only one rank validates it
+    damaged.write_bytes(damaged.read_bytes()[:-400])
+    options = tiny | {"data": data / "data.yaml", "device": "cpu,cpu", "project": tmp_path}
+    ended = subprocess.run(
+        command("train.py", *as_flags(options)), env=LOOPBACK, capture_output=True, text=True, timeout=600
+    )
+    assert ended.returncode != 0
+    assert "2 processes on cpu" in ended.stdout
+    assert f"Error: {damaged}" in ended.stderr
+    assert read_yaml(tmp_path / "exp/opt.yaml")["batch_size"] == 4

@@ -1,0 +1,89 @@
+"""The schedule, the average and the anchors, against values worked by hand."""
+
+import math
+
+import numpy as np
+import pytest
+import torch
+
+from models.yolo import Model
+from utils.hyp import Hyp
+from utils.training.anchors import adapt_anchors, anchor_pixels, coverage
+from utils.training.optimizer import MovingAverage, Schedule, build_optimizer
+from utils.training.setup import largest_batch, scale_gains
+
+
+@pytest.fixture
+def model():
+    return Model("yolov5n.yaml", nc=3)
+
+
+@pytest.mark.parametrize(
+    ("epoch", "step", "cosine", "weight_rate", "bias_rate", "momentum", "batches"),
+    [
+        (0, 0, False, 0, 0.1, 0.8, 1),
+        (1, 50, False, 0.004505, 0.054505, 0.8685, 2),  # half way through 300 steps, towards 0.01 (1 - 0.099)
+        (5, 0, False, 0.00505, 0.00505, 0.937, 4),
+        (9, 0, True, 0.00034227, 0.00034227, 0.937, 4),
+    ],
+)
+def test_schedule(model, epoch, step, cosine, weight_rate, bias_rate, momentum, batches):
+    optimizer = build_optimizer(model, "SGD", Hyp())
+    assert Schedule(Hyp(), 10, 100, 16, cosine).apply(optimizer, epoch, step) == batches
+    rates = [group["lr"] for group in optimizer.param_groups]
+    assert rates == pytest.approx([weight_rate, weight_rate, bias_rate], rel=1e-4)
+    assert optimizer.param_groups[0]["momentum"] == pytest.approx(momentum)
+
+
+def test_warm_up_lasts_at_least_100_steps(model):
+    optimizer = build_optimizer(model, "SGD", Hyp())
+    Schedule(Hyp(lrf=1), 100, 5, 16, cosine=False).apply(optimizer, 10, 0)
+    assert optimizer.param_groups[1]["lr"] == pytest.approx(0.005)
+
+
+@pytest.mark.parametrize("name", ["SGD", "Adam", "AdamW"])
+def test_only_kernels_decay(model, name):
+    optimizer = build_optimizer(model, name, Hyp())
+    Schedule(Hyp(), 10, 100, 48, cosine=False).apply(optimizer, 5, 0)
+    assert type(optimizer).__name__ == name
+    assert [len(group["params"]) for group in optimizer.param_groups] == [57, 60, 60]
+    assert [group["weight_decay"] for group in optimizer.param_groups] == pytest.approx([0, 0.0005 * 48 / 64, 0])
+    assert all(parameter.ndim == 4 for parameter in optimizer.param_groups[1]["params"])
+
+
+def test_average_covers_weights_and_statistics(model):
+    average, norm = MovingAverage(model), model.model[0].bn
+    average.updates = 1999
+    norm.weight.data += 1
+    norm.running_mean += 1
+    average.update(model)
+    step = 1 - 0.9999 * (1 - math.exp(-1))
+    assert average.model.model[0].bn.weight[0].item() == pytest.approx(1 + step)
+    assert average.model.model[0].bn.running_mean[0].item() == pytest.approx(step)
+
+
+def test_gains_scale_with_levels_classes_and_size():
+    hyp = scale_gains(Hyp(), Model("yolov5n6.yaml", nc=20), 320)
+    assert (hyp.box, hyp.cls, hyp.obj) == pytest.approx((0.05 * 0.75, 0.5 * 0.75 / 4, 0.75 / 4))
+
+
+def test_anchors_that_fit_are_kept(model):
+    before = anchor_pixels(model.head)
+    adapt_anchors(model.head, np.random.default_rng(0).uniform(30, 90, (200, 2)), 4, seed=0)
+    np.testing.assert_array_equal(anchor_pixels(model.head), before)
+
+
+@pytest.mark.parametrize("count", [1, 3, 300])
+def test_anchors_are_refitted_to_thin_objects(model, count):
+    sizes = np.random.default_rng(0).uniform((200, 3), (400, 6), (count, 2)).astype(np.float32)
+    assert coverage(sizes, anchor_pixels(model.head), 4) == 0
+    adapt_anchors(model.head, sizes, 4, seed=0)
+    anchors = anchor_pixels(model.head)
+    assert coverage(sizes, anchors, 2) == 1
+    assert (np.diff(anchors.prod(1)) >= -1e-2).all()
+
+
+def test_the_automatic_batch_follows_memory_and_area(model):
+    batch = largest_batch(model, 640, torch.float32, 16 * 2**30)
+    assert 50 < batch < 150  # yolov5n's feature maps at 640 px take about 110 MB an image in float32
+    assert largest_batch(model, 320, torch.float16, 16 * 2**30) == pytest.approx(8 * batch, rel=0.02)

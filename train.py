@@ -1,0 +1,47 @@
+"""Train a detector, with the box loss chosen in YAML.
+
+python train.py --data coco128.yaml --weights yolov5n.pt --hyp hyp/hyp.eiou.yaml --img 640 --batch 16 --epochs 3
+"""
+
+import os
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+from utils.command import run_command
+from utils.errors import require_extra
+from utils.options.train import TrainOptions
+
+
+def _work(options: TrainOptions) -> Any:
+    if options.evolve and not options.check:
+        require_extra("evolve", "optuna")
+        from utils.training.evolve import evolve
+
+        return evolve(options)
+    from utils.training.workflow import check, train  # torch loads only once the options are known to be valid
+
+    return check(options) if options.check else train(options)
+
+
+def _work_on_each_device(options: TrainOptions) -> None:
+    """`--device 0,1` starts this command again under torchrun."""
+    devices = len(options.device.split(","))
+    if devices > 1 and "WORLD_SIZE" not in os.environ and not (options.check or options.evolve):
+        torchrun = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={devices}", "--no-python"]
+        on_loopback = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+        os.execv(sys.executable, [*torchrun, *on_loopback, sys.executable, *sys.orig_argv[1:]])
+    _work(options)
+
+
+def run(**options: Any) -> Any:
+    """Train from Python, with the flags as keywords: `run(data="coco128.yaml", imgsz=320, weights="yolov5n.pt")`."""
+    return _work(TrainOptions.from_keywords(options))
+
+
+def main(arguments: Sequence[str] | None = None, program: str | None = None) -> int:
+    return run_command(TrainOptions, _work_on_each_device, arguments, program)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,141 @@
+"""The options of train.py."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+from pydantic import Field, NonNegativeInt, PositiveInt, field_validator, model_validator
+
+from utils.metrics import loss_names
+from utils.options.base import IMGSZ_FLAG, Flag, Fraction, OneOrMore, Options, Side, Text
+
+LATEST_RUN = "latest"
+AUTOMATIC_BATCH = -1
+
+
+class RunSettings(Options):
+    """What train.py and compare.py both take."""
+
+    weights: Text = "yolov5s.pt"
+    """Starting weights: a file, a stock name, or '' to start from scratch"""
+    cfg: Text = ""
+    """Model YAML; by default the architecture inside the weights"""
+    data: Text = "coco128.yaml"
+    """Dataset YAML"""
+    hyp: Text = "hyp.scratch-low.yaml"
+    """Hyperparameter YAML, which also picks the box loss"""
+    set: Annotated[list[str], OneOrMore, Flag(metavar="KEY=VALUE")] = Field(
+        default=[],
+        description="Override hyp keys, as in --set iou_type=eiou alpha=2. "
+        f"iou_type is [alpha_][focal_]BASE, with one of the bases {', '.join(loss_names())}",
+    )
+    epochs: PositiveInt = 300
+    """Passes over the training images"""
+    batch_size: int = 16
+    """Images in a batch, over all GPUs; -1 picks the largest that fits a GPU"""
+    imgsz: Annotated[Side, IMGSZ_FLAG] = 640
+    """Long side of the images, in pixels"""
+    rect: bool = False
+    """Batch images of like proportions on the smallest canvas, without mosaic"""
+    multi_scale: bool = False
+    """Vary each batch's size between half and one and a half times --imgsz"""
+    close_mosaic: NonNegativeInt = 0
+    """Train the last N epochs without mosaic, mixup and copy-paste"""
+    image_weights: bool = False
+    """Draw images more often where their classes are rare or score badly"""
+    single_cls: bool = False
+    """Treat all classes as one"""
+    label_smoothing: Fraction | None = None
+    """Label smoothing; by default the hyp's"""
+    label_noise: Annotated[float, Field(ge=0, lt=1)] = 0
+    """Shift and scale each training box, once and in memory, by up to this share of its size"""
+    optimizer: Literal["SGD", "Adam", "AdamW"] = "SGD"
+    """The optimizer"""
+    cos_lr: bool = False
+    """Lower the learning rate along a half cosine instead of a line"""
+    freeze: Annotated[list[NonNegativeInt], OneOrMore] = [0]
+    """Freeze the first N layers or, given several numbers, those layers"""
+    noautoanchor: bool = False
+    """Keep the anchors even where they fit the labels badly"""
+    noval: bool = False
+    """Validate the last epoch only"""
+    val_period: PositiveInt = 1
+    """Validate every N epochs, and the last"""
+    nosave: bool = False
+    """Write checkpoints after the last epoch only"""
+    save_period: int = -1
+    """Also keep the weights of every Nth epoch"""
+    noplots: bool = False
+    """Draw no pictures"""
+    tensorboard: bool = False
+    """Log each epoch's results for TensorBoard"""
+    skip_bad: bool = False
+    """Go on without faulty images, and list them in the run folder"""
+    cache: Annotated[Literal["ram", "disk", "none"] | None, Flag(bare="ram")] = None
+    """Where to keep decoded images; by default in memory where all of them take under 1 GB"""
+    device: Text = ""
+    """cpu, or GPU numbers such as 0 or 0,1; by default the first GPU, or else the CPU"""
+    workers: NonNegativeInt = 8
+    """The most workers that load images, for each GPU; results do not depend on it"""
+    sync_bn: bool = False
+    """Share batch-norm statistics among GPUs"""
+    compile: bool = False
+    """Compile the network with torch.compile, for long runs on a GPU"""
+    project: Path = Path("runs/train")
+    """The folder for runs"""
+    name: Text = "exp"
+    """The run's folder in --project, numbered where it exists"""
+
+    def with_absolute_paths(self) -> Self:
+        """So that stored options hold from any working directory. Stock and bundled names stay as they are."""
+        paths = {name: Path(getattr(self, name)).expanduser() for name in ("weights", "cfg", "data", "hyp")}
+        return self.model_copy(update={name: str(path.absolute()) for name, path in paths.items() if path.is_file()})
+
+    @field_validator("cache", mode="before")
+    @classmethod
+    def _cache_as_switch(cls, value: Any) -> Any:
+        return {True: "ram", False: "none"}[value] if isinstance(value, bool) else value
+
+    @model_validator(mode="after")
+    def _check_together(self) -> Self:
+        if not self.weights and not self.cfg:
+            raise ValueError("Training from scratch needs an architecture, such as --cfg yolov5n.yaml")
+        if self.batch_size < 1 and self.batch_size != AUTOMATIC_BATCH:
+            raise ValueError("--batch-size is a positive number, or -1 to pick one")
+        return self
+
+
+class TrainOptions(RunSettings):
+    """Train a detector with the box loss that the hyp names."""
+
+    exist_ok: bool = False
+    """Reuse the run's folder, replacing its results"""
+    seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
+    """Seed of the initial weights, the sample order and the augmentation"""
+    patience: NonNegativeInt = 100
+    """Stop after N epochs without a better result; 0 never stops early"""
+    resume: Annotated[Text, Flag(bare=LATEST_RUN)] = ""
+    """Continue from this last.pt or run folder; alone, from the latest run in --project"""
+    check: bool = False
+    """Read and describe the dataset, and stop"""
+    evolve: Annotated[PositiveInt | None, Flag(bare="300")] = None
+    """Search the hyp, box loss included, in N trials; 300 where N is left out"""
+
+    not_offered: ClassVar[Mapping[str, str]] = {
+        "quad": "use a larger --imgsz or --multi-scale",
+        "bucket": "copy the run folder with your storage's own tools",
+        "local_rank": "start several processes with torchrun, which sets LOCAL_RANK",
+        **dict.fromkeys(
+            ("entity", "upload_dataset", "bbox_interval", "artifact_alias"),
+            "there is no Weights & Biases logging; see --tensorboard and results.csv",
+        ),
+    }
+
+    def as_dict(self) -> dict[str, Any]:
+        """What opt.yaml holds."""
+        return self.model_dump(mode="json", exclude={"resume", "check"})
+
+    @field_validator("resume", mode="before")
+    @classmethod
+    def _resume_as_switch(cls, value: Any) -> Any:
+        return {True: LATEST_RUN, False: ""}[value] if isinstance(value, bool) else value

@@ -1,0 +1,155 @@
+"""`--evolve`: a search of the hyp, box loss included, by Optuna's tree-structured Parzen estimator."""
+
+import csv
+import os
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import optuna
+from optuna.storages.journal import JournalFileBackend, JournalStorage
+from optuna.trial import Trial, TrialState
+
+from utils.console import say, silence
+from utils.errors import UserError
+from utils.files import exclusively, replacing
+from utils.hyp import Hyp
+from utils.metrics import BASES
+from utils.options.base import flag_of
+from utils.options.train import TrainOptions
+from utils.training.data import TrainingData
+from utils.training.loop import Diverged
+from utils.training.setup import resolve_hyp
+from utils.training.workflow import train
+from utils.yaml_file import write_yaml
+
+# Low, high, and whether to search the logarithm. Keys that encode knowledge of the data, such as flips, stay as given.
+RANGES = {
+    "alpha": (0.5, 4, True),
+    "lr0": (1e-4, 1e-1, True),
+    "lrf": (0.01, 1, True),
+    "momentum": (0.6, 0.98, False),
+    "weight_decay": (0, 1e-3, False),
+    "warmup_epochs": (0, 5, False),
+    "warmup_momentum": (0, 0.95, False),
+    "warmup_bias_lr": (0, 0.2, False),
+    "box": (0.02, 0.2, True),
+    "cls": (0.2, 4, True),
+    "cls_pw": (0.5, 2, True),
+    "obj": (0.2, 4, True),
+    "obj_pw": (0.5, 2, True),
+    "anchor_t": (2, 8, False),
+    "hsv_h": (0, 0.1, False),
+    "hsv_s": (0, 0.9, False),
+    "hsv_v": (0, 0.9, False),
+    "translate": (0, 0.5, False),
+    "scale": (0, 0.9, False),
+    "mosaic": (0, 1, False),
+    "mixup": (0, 0.5, False),
+}
+RESULTS = "precision", "recall", "map50", "map"
+_FREE_OPTIONS = {"evolve", "device", "workers", "cache", "project", "name", "exist_ok", "hyp", "set", "data"}
+
+
+def evolve(options: TrainOptions) -> Path:
+    """Run trials until `options.evolve` are complete, counting those of earlier calls. Returns the best hyp's file."""
+    if "WORLD_SIZE" in os.environ:
+        raise UserError("--evolve runs on one device, without torchrun")
+    start, data = resolve_hyp(options), TrainingData.load(options)
+    folder = (options.project if "project" in options.model_fields_set else Path("runs/evolve")) / options.name
+    folder.mkdir(parents=True, exist_ok=True)
+    verbosity = optuna.logging.get_verbosity()
+    optuna.logging.set_verbosity(optuna.logging.ERROR)
+    try:
+        with exclusively(folder):
+            study = _open_study(folder, options, start, data)
+            while (done := len(_complete(study))) < (options.evolve or 0):
+                trial, hyp = _next_trial(study, start, options.seed)
+                trial.set_user_attr("hyp", hyp.as_dict())
+                fitness = _fitness(trial, options, data)
+                study.tell(trial, fitness)
+                _write_results(study, folder)
+                say(
+                    f"Trial {done + 1}/{options.evolve}: {fitness:.4f} with {hyp.loss_name}; best {study.best_value:.4f}"
+                )
+            _write_results(study, folder)
+    except KeyboardInterrupt:
+        raise KeyboardInterrupt("The same command goes on with the search") from None
+    finally:
+        optuna.logging.set_verbosity(verbosity)
+    say(f"The best hyp is in {folder / 'hyp_evolve.yaml'}. Train with it as --hyp")
+    return folder / "hyp_evolve.yaml"
+
+
+class _HeldElsewhere:
+    """The folder's lock guards the journal. Optuna's own is a file, which would outlive a killed process."""
+
+    def acquire(self) -> bool:
+        return True
+
+    def release(self) -> None:
+        pass
+
+
+def _open_study(folder: Path, options: TrainOptions, start: Hyp, data: TrainingData) -> optuna.Study:
+    journal = JournalFileBackend(str(folder / "trials.jsonl"), _HeldElsewhere())  # type: ignore[arg-type]
+    study = optuna.create_study(
+        storage=JournalStorage(journal), study_name="evolve", direction="maximize", load_if_exists=True
+    )
+    settings = {
+        name: value for name, value in options.with_absolute_paths().as_dict().items() if name not in _FREE_OPTIONS
+    }
+    settings |= {"hyp": start.as_dict(), "data": data.fingerprint}
+    if not _complete(study):
+        study.set_user_attr("settings", settings)
+    if changed := [flag_of(name) for name, value in study.user_attrs["settings"].items() if settings[name] != value]:
+        raise UserError(f"The search in {folder} began with another {', '.join(changed)}. Give this one a new --name")
+    return study
+
+
+def _complete(study: optuna.Study) -> list[optuna.trial.FrozenTrial]:
+    return study.get_trials(deepcopy=False, states=[TrialState.COMPLETE])
+
+
+def _next_trial(study: optuna.Study, start: Hyp, seed: int) -> tuple[Trial, Hyp]:
+    """The first is the given hyp, so that the search can only improve on it."""
+    done = len(_complete(study))
+    study.sampler = optuna.samplers.TPESampler(seed=(seed + done) % 2**32)  # a stopped search goes on as it would have
+    if not done:
+        nearest = {key: min(max(getattr(start, key), low), high) for key, (low, high, _) in RANGES.items()}
+        study.enqueue_trial(nearest | {"iou_type": start.base, "focal": start.iou_gamma > 0})
+    trial = study.ask()
+    base = trial.suggest_categorical("iou_type", list(BASES))
+    values: dict[str, Any] = {
+        "iou_type": "focal_" + base if trial.suggest_categorical("focal", [False, True]) else base
+    }
+    for key, (low, high, log) in RANGES.items():
+        if key != "alpha" or BASES[base].takes(key):
+            values[key] = float(f"{trial.suggest_float(key, low, high, log=log):.3g}")
+    return trial, start.updated(values) if done else start
+
+
+def _fitness(trial: Trial, options: TrainOptions, data: TrainingData) -> float:
+    """Of the last epoch of a run with the trial's hyp; 0 where it diverges."""
+    with tempfile.TemporaryDirectory() as scratch, silence():
+        write_yaml(hyp_file := Path(scratch, "hyp.yaml"), trial.user_attrs["hyp"])
+        changes = {"hyp": str(hyp_file), "set": [], "project": Path(scratch), "name": "trial", "evolve": None}
+        try:
+            metrics = train(
+                options.model_copy(update=changes | dict.fromkeys(("noval", "nosave", "noplots"), True)), data
+            ).last
+        except Diverged:
+            return 0
+    trial.set_user_attr("results", {name: getattr(metrics, name) for name in RESULTS})
+    return metrics.fitness
+
+
+def _write_results(study: optuna.Study, folder: Path) -> None:
+    with replacing(folder / "hyp_evolve.yaml") as partial:
+        write_yaml(partial, study.best_trial.user_attrs["hyp"])
+    with replacing(folder / "evolve.csv") as partial, partial.open("w", newline="", encoding="utf-8") as file:
+        writer = csv.DictWriter(file, ["trial", "fitness", *RESULTS, *Hyp.model_fields], lineterminator="\n")
+        writer.writeheader()
+        for number, trial in enumerate(_complete(study), 1):
+            found = trial.user_attrs
+            writer.writerow({"trial": number, "fitness": trial.value} | found.get("results", {}) | found["hyp"])

@@ -1,0 +1,169 @@
+"""Everything that learning changes, and one epoch of it."""
+
+from collections.abc import Iterable
+from contextlib import nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from models.yolo import Model
+from utils.console import progress
+from utils.datasets.batches import Batch
+from utils.errors import UserError
+from utils.hyp import Hyp
+from utils.loss import ComputeLoss
+from utils.options.train import RunSettings
+from utils.training.optimizer import MovingAverage, Schedule, build_optimizer
+from utils.training.ranks import Ranks
+
+MAX_GRADIENT_NORM = 10
+GPU_READBACK_STEPS = 25  # reading the losses makes the host wait for the device
+MAX_BAD_STEPS = 5  # in a row; float16 may overflow now and then, and its scaler skips those updates
+
+
+class Diverged(UserError):  # noqa: N818
+    """The loss or the weights are no longer finite."""
+
+
+class Learner:
+    def __init__(self, model: Model, hyp: Hyp, options: RunSettings, ranks: Ranks) -> None:
+        self.ranks, device = ranks, ranks.device
+        self.model = model.to(device).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.average = MovingAverage(model)
+        self.loss = ComputeLoss(model)
+        self.optimizer = build_optimizer(model, options.optimizer, hyp)
+        self.precision = compute_precision(device)
+        self.scaler = torch.amp.GradScaler(device.type, enabled=self.precision == torch.float16)
+        if options.sync_bn and ranks.world > 1:
+            nn.SyncBatchNorm.convert_sync_batchnorm(model)
+        if options.compile:
+            model.compile()
+        self.network: nn.Module = model
+        if ranks.world > 1:
+            self.network = DistributedDataParallel(model, [device] if device.type == "cuda" else None)
+
+    def begin_epoch(self) -> None:
+        self.model.train()
+        for layer in self.model.model:
+            if not any(parameter.requires_grad for parameter in layer.parameters()):
+                layer.eval()  # a frozen layer keeps its batch-norm statistics too
+        self.loss.train()
+
+    def backward(self, batch: Batch, *, last_of_update: bool) -> Tensor:
+        """Add this batch's gradients. Returns, still on the device: box, obj and cls loss, IoU sum, matches."""
+        device = self.ranks.device
+        images = batch.images.to(device, non_blocking=True).permute(0, 3, 1, 2) / 255
+        unshared = isinstance(self.network, DistributedDataParallel) and not last_of_update
+        with self.network.no_sync() if unshared else nullcontext():  # type: ignore[operator]
+            with torch.autocast(device.type, self.precision) if device.type == "cuda" else nullcontext():
+                total, parts = self.loss(self.network(images, lazy=True), batch.targets)
+            self.scaler.scale(total * self.ranks.world).backward()  # DDP averages what one process would sum
+        return torch.cat([parts, self.loss.matched_iou])
+
+    def update(self) -> None:
+        self.scaler.unscale_(self.optimizer)
+        nn.utils.clip_grad_norm_(self.model.parameters(), MAX_GRADIENT_NORM)
+        self.scaler.step(self.optimizer)
+        self.scaler.update()
+        self.optimizer.zero_grad()
+        self.average.update(self.model)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {name: part.state_dict() for name, part in self._parts().items()} | {"updates": self.average.updates}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        for name, part in self._parts().items():
+            if state[name]:  # a scaler's state is empty on a device that needs none
+                part.load_state_dict(state[name])
+        self.average.updates = state["updates"]
+
+    def _parts(self) -> dict[str, Any]:
+        return {
+            "model": self.model,
+            "average": self.average.model,
+            "optimizer": self.optimizer,
+            "scaler": self.scaler,
+            "loss": self.loss,
+        }
+
+
+@dataclass(frozen=True)
+class EpochSummary:
+    losses: list[float]  # box, obj, cls: means over the batches
+    iou: float  # mean plain IoU of the matched boxes, which unlike the box loss compares across loss types
+    rates: list[float]
+
+
+def compute_precision(device: torch.device) -> torch.dtype:
+    if device.type != "cuda":
+        return torch.float32
+    return torch.bfloat16 if torch.cuda.get_device_capability(device) >= (8, 0) else torch.float16
+
+
+def train_epoch(learner: Learner, batches: Iterable[Batch], schedule: Schedule, epoch: int) -> EpochSummary:
+    ranks, steps = learner.ranks, schedule.steps_per_epoch
+    readback_steps = 1 if ranks.device.type == "cpu" else GPU_READBACK_STEPS
+    tally, accumulated = _Tally(epoch), 0
+    learner.begin_epoch()
+    with progress(batches, f"Epoch {epoch}/{schedule.epochs - 1}", total=steps) as bar:
+        for step, batch in enumerate(bar):
+            accumulated += 1
+            # The epoch's last batch always updates, so that a checkpoint has no gradients in flight.
+            updates = accumulated >= schedule.apply(learner.optimizer, epoch, step) or step + 1 == steps
+            tally.add(learner.backward(batch, last_of_update=updates), batch.files)
+            if updates:
+                learner.update()
+                accumulated = 0
+            if (step + 1) % readback_steps == 0 or step + 1 == steps:
+                tally.read_back()
+                box, obj, cls, iou = _means(tally.sums)
+                bar.set_postfix_str(f"box {box:.4f}, obj {obj:.4f}, cls {cls:.4f}, IoU {iou:.3f}", refresh=False)
+
+    # Each rank has gathered batch-norm statistics of its own samples; all validate and resume with the first's.
+    ranks.copy_from_first([*learner.model.buffers(), *learner.average.model.buffers()])
+    if not all(tensor.isfinite().all() for tensor in learner.average.model.state_dict().values()):
+        raise tally.divergence()
+    *losses, iou = _means(ranks.total(tally.sums))
+    return EpochSummary(losses, iou, [group["lr"] for group in learner.optimizer.param_groups])
+
+
+class _Tally:
+    """Adds up the steps' losses, and notices when they stay non-finite."""
+
+    def __init__(self, epoch: int) -> None:
+        self.epoch = epoch
+        self.sums = torch.zeros(6, dtype=torch.float64)  # box, obj, cls, IoU, matches, steps
+        self._unread: list[tuple[Tensor, list[str]]] = []
+        self._bad_steps = 0
+        self._suspects: list[str] = []  # the files of the first bad batch in a row, or else of the latest
+
+    def add(self, values: Tensor, files: list[str]) -> None:
+        self._unread.append((values, files))
+
+    def read_back(self) -> None:
+        values, batches = zip(*self._unread, strict=True)
+        self._unread.clear()
+        for row, files in zip(torch.stack(values).cpu(), batches, strict=True):
+            if not self._bad_steps:
+                self._suspects = files
+            if row.isfinite().all():
+                self.sums += torch.cat([row, torch.ones(1)])
+                self._bad_steps = 0
+            else:
+                self._bad_steps += 1
+            if self._bad_steps == MAX_BAD_STEPS:
+                raise self.divergence()
+
+    def divergence(self) -> Diverged:
+        return Diverged(
+            f"Training diverged in epoch {self.epoch}: the loss or the weights are not finite. Checkpoints of earlier "
+            "epochs are kept. Try a lower lr0. It began at the batch of:\n  " + "\n  ".join(self._suspects)
+        )
+
+
+def _means(sums: Tensor) -> list[float]:
+    """Box, obj and cls loss a step, and IoU a match."""
+    return (sums[:4] / sums[[5, 5, 5, 4]].clamp(min=1)).tolist()

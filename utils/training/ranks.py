@@ -1,0 +1,76 @@
+"""The processes that torchrun starts for one run. A lone process is a group of one."""
+
+import os
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, distributed
+
+from utils.console import silence
+from utils.devices import select_devices
+from utils.errors import UserError
+
+Value = TypeVar("Value")
+
+
+@dataclass(frozen=True)
+class Ranks:
+    device: torch.device
+    rank: int = 0
+    world: int = 1
+
+    @property
+    def is_first(self) -> bool:
+        """The first rank prints, and writes the run folder."""
+        return self.rank == 0
+
+    def decide(self, decision: Callable[[], Value]) -> Value:
+        """What the first rank's call returns, on every rank."""
+        result: list[Any] = [decision() if self.is_first else None]
+        if self.world > 1:
+            distributed.broadcast_object_list(result)
+        return result[0]
+
+    def copy_from_first(self, tensors: Iterable[Tensor]) -> None:
+        if self.world > 1:
+            for tensor in tensors:
+                distributed.broadcast(tensor, 0)
+
+    def total(self, tensor: Tensor) -> Tensor:
+        """The sum over all ranks, on the CPU."""
+        if self.world > 1:
+            tensor = tensor.to(self.device, copy=True)
+            distributed.all_reduce(tensor)
+        return tensor.cpu()
+
+
+@contextmanager
+def join_ranks(device_names: str) -> Iterator[Ranks]:
+    devices = select_devices(device_names)
+    world = int(os.environ.get("WORLD_SIZE", 1))
+    if world == 1:
+        if len(devices) > 1:
+            raise UserError(f"Several devices need a process each: torchrun --nproc-per-node {len(devices)} SCRIPT")
+        yield Ranks(devices[0])
+        return
+
+    local_rank = int(os.environ["LOCAL_RANK"])
+    if devices[0].type == "cpu":
+        device = devices[0]
+    else:
+        if not device_names:
+            devices = [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
+        if local_rank >= len(devices):
+            raise UserError(f"torchrun started more processes on this machine than its {len(devices)} GPUs")
+        device = devices[local_rank]
+        torch.cuda.set_device(device)
+    if starts_group := not distributed.is_initialized():  # a user's script may have its own
+        distributed.init_process_group("nccl" if device.type == "cuda" and distributed.is_nccl_available() else "gloo")
+    ranks = Ranks(device, distributed.get_rank(), world)
+    with silence(not ranks.is_first):
+        yield ranks
+    if starts_group:  # and not after a failure, when it could wait for the others for ever
+        distributed.destroy_process_group()

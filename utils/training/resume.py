@@ -1,0 +1,86 @@
+"""Finding the run that `--resume` means, and settling its options. A changed option is applied or refused by name."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from utils.checkpoints.format import Checkpoint
+from utils.checkpoints.loading import load_checkpoint
+from utils.errors import UserError
+from utils.hyp import Hyp, load_hyp, parse_overrides
+from utils.options.base import flag_of
+from utils.options.train import AUTOMATIC_BATCH, LATEST_RUN, TrainOptions
+from utils.training.folder import RunFolder
+from utils.yaml_file import read_yaml
+
+# `data` may name the dataset at a new place; the run itself checks that the labels are the same.
+CHANGEABLE = (
+    *("epochs", "patience", "batch_size", "close_mosaic", "data", "device", "workers", "cache", "sync_bn", "compile"),
+    *("noval", "val_period", "nosave", "save_period", "noplots", "tensorboard"),
+)
+_SETTLED_ELSEWHERE = {"resume", "exist_ok", "project", "name", "hyp", "set"}
+_FRESH_START = "To train on with other settings, start a new run from these weights: --weights"
+
+
+@dataclass(frozen=True)
+class Resumption:
+    folder: RunFolder
+    options: TrainOptions
+    hyp: Hyp
+    checkpoint: Checkpoint | None  # None where the run was stopped before its first
+
+
+def find_run(given: TrainOptions) -> Resumption:
+    folder = _named_folder(given)
+    checkpoint = load_checkpoint(str(folder.last)) if folder.last.exists() else None
+    if checkpoint and not checkpoint.training:
+        raise UserError(f"{folder.last} holds no training state of ours. {_FRESH_START} {folder.last}")
+    if not checkpoint and not folder.options.exists():
+        raise UserError(f"There is no run to resume in {folder.path}")
+
+    # People edit opt.yaml and hyp.yaml before they resume, so those count as flags do.
+    on_file = read_yaml(folder.options) if folder.options.exists() else {}
+    stored = TrainOptions.from_keywords(
+        checkpoint.training["options"] if checkpoint and checkpoint.training else on_file
+    )
+    flags = given.with_absolute_paths().model_dump(include=given.model_fields_set)
+    if flags.get("batch_size") == AUTOMATIC_BATCH:
+        del flags["batch_size"]
+    wanted = TrainOptions.from_keywords(stored.as_dict() | on_file | flags)
+    refused = [
+        f"{flag_of(name)} is {getattr(stored, name)!r} in this run, and cannot become {value!r}"
+        for name, value in wanted
+        if value != getattr(stored, name) and name not in {*CHANGEABLE, *_SETTLED_ELSEWHERE}
+    ]
+
+    hyp = Hyp.from_values(checkpoint.hyp or {}) if checkpoint else load_hyp(folder.hyp)
+    if "hyp" in flags:
+        wanted_hyp = load_hyp(given.hyp).updated({"label_smoothing": hyp.label_smoothing})
+    else:
+        wanted_hyp = load_hyp(folder.hyp) if folder.hyp.exists() else hyp
+    refused += [
+        f"The hyp's {key} is {getattr(hyp, key)!r} in this run, and cannot become {value!r}"
+        for key, value in wanted_hyp.updated(parse_overrides(given.set), "--set")
+        if value != getattr(hyp, key)
+    ]
+    if refused:
+        raise UserError("\n".join([*refused, f"{_FRESH_START} {folder.last}"]))
+    place = {"project": folder.path.parent, "name": folder.path.name, "hyp": stored.hyp, "set": stored.set}
+    return Resumption(folder, wanted.model_copy(update=place), hyp, checkpoint)
+
+
+def _named_folder(given: TrainOptions) -> RunFolder:
+    if given.resume == LATEST_RUN:
+        if "name" in given.model_fields_set:
+            return RunFolder(given.project / given.name)
+        traces = [*given.project.glob("*/opt.yaml"), *given.project.glob("*/results.csv")]
+        if not traces:
+            raise UserError(f"There is no run to resume in {given.project}")
+        return RunFolder(max(traces, key=lambda file: file.stat().st_mtime_ns).parent)
+
+    path = Path(given.resume).expanduser()
+    if path.is_dir():
+        return RunFolder(path)
+    place = path.absolute() if len(path.parts) < 3 else path
+    if place.parts[-2:] != ("weights", "last.pt"):
+        raise UserError(f"--resume takes a run folder or its weights/last.pt, not {path}. {_FRESH_START} {path}")
+    return RunFolder(place.parents[1])
