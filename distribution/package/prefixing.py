@@ -1,0 +1,31 @@
+"""Moves the clone's imports under `yolov5_iou`: once for a wheel, and at each import for an editable install."""
+
+import re
+import sys
+from collections.abc import Sequence
+from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
+from types import CodeType
+
+
+def prefix_imports(source: bytes) -> bytes:
+    return re.sub(rb"(?m)^([ \t]*from )(?=(?:models|utils)[. ])", rb"\1yolov5_iou.", source)
+
+
+class _PrefixingLoader(SourceFileLoader):
+    def get_code(self, fullname: str) -> CodeType:
+        """Without cached bytecode, which belongs to the clone's own spelling of the imports."""
+        return compile(prefix_imports(self.get_data(self.path)), self.path, "exec")
+
+
+class _CloneFinder:
+    def find_spec(self, name: str, path: Sequence[str] | None, target: object = None) -> ModuleSpec | None:
+        spec = PathFinder.find_spec(name, path) if name.startswith("yolov5_iou.") else None
+        if spec and spec.origin:
+            spec.loader = _PrefixingLoader(name, spec.origin)
+        return spec
+
+
+def serve(clone: str, package_path: list[str]) -> None:
+    """Let the package with this `__path__` import its modules from `clone`."""
+    package_path.append(clone)
+    sys.meta_path.insert(0, _CloneFinder())
