@@ -10,6 +10,10 @@ from utils.errors import UserError
 FAULTS_SHOWN = 20
 
 
+class MissingError(UserError):
+    """A split's folder, images or labels are not there. That is no fault in a split that a command can do without."""
+
+
 @dataclass
 class Faults:
     """Lines of `path:line: what is wrong`."""

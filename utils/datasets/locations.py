@@ -4,8 +4,8 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
+from utils.datasets.faults import MissingError
 from utils.datasets.listing import absolute
-from utils.errors import UserError
 from utils.files import datasets_folder
 
 
@@ -25,9 +25,8 @@ class Locator:
         roots = [] if generated else [base / typed for base in (file.parent, Path.cwd(), datasets_folder())]
         if name.parts or fetched or generated:
             roots.append(self.home)
-        found = [sum(find_below(root, entry) is not None for entry in entries) for root in roots]
-        relative_found = max(found) > sum(as_path(entry).is_absolute() and _exists(as_path(entry)) for entry in entries)
-        self.roots = [roots[found.index(max(found))]] if relative_found else roots
+        relative = [entry for entry in entries if not as_path(entry).is_absolute()]
+        self.roots = [root for root in roots if any(find_below(root, entry) for entry in relative)][:1] or roots
 
     def find(self, entry: str) -> Path | None:
         return find_below(self.roots[0], entry)
@@ -36,7 +35,7 @@ class Locator:
         if path := self.find(entry):
             return path
         tried = dict.fromkeys(path for root in self.roots for path in _candidates(root, entry))
-        raise UserError(f"{self.file}: '{entry}' was not found. Tried:" + "".join(f"\n    {path}" for path in tried))
+        raise MissingError(f"{self.file}: '{entry}' was not found. Tried:" + "".join(f"\n    {path}" for path in tried))
 
 
 def as_path(typed: str) -> Path:

@@ -14,7 +14,7 @@ import numpy as np
 from utils.console import progress, say, warn
 from utils.datasets.coco import CocoFile, category_ids
 from utils.datasets.description import Description, Source, read_description
-from utils.datasets.faults import Faults, counted, listed
+from utils.datasets.faults import Faults, MissingError, counted, listed
 from utils.datasets.images import image_size
 from utils.datasets.listing import common_folder
 from utils.datasets.locations import Locator
@@ -23,7 +23,7 @@ from utils.datasets.regions import Catalogue, ClassNames, Item, Labels, RegionTa
 from utils.datasets.sources import catalogue_source
 from utils.datasets.split import Dataset, Split
 from utils.datasets.summary import summarise_split
-from utils.errors import UserError, did_you_mean
+from utils.errors import UserError
 
 SINGLE_CLASS_NAME = "item"
 CHUNK = 256  # images between two looks at the clock
@@ -46,14 +46,15 @@ def load_dataset(
     description = read_description(data)
     for name in splits:
         if name not in description.splits:
-            hint = did_you_mean(name, description.other_keys).replace("Did you mean", "Is it the one named")
+            similar = [key for key in description.other_keys if key.lower().startswith(name)]  # valid, Train, test-dev
+            hint = f" Rename '{similar[0]}' if that is the one" if similar else ""
             raise UserError(f"{description.file}: there is no '{name}' split.{hint}")
     scan = _Scan(description, provide(description, splits), single_cls)
     found = {}
     for name in dict.fromkeys([*splits, *(name for name in optional if name in description.splits)]):
         try:
             found[name] = scan.read_split(name)
-        except _NoSplitError as error:
+        except MissingError as error:
             if name in splits:
                 scan.faults.fatal.append(str(error))
             else:
@@ -77,10 +78,6 @@ def load_dataset(
     return dataset
 
 
-class _NoSplitError(UserError):
-    """A split is missing or unlabelled, as test splits often are."""
-
-
 class _Scan:
     """One reading of a description. Whatever two splits have in common is read once."""
 
@@ -95,17 +92,7 @@ class _Scan:
 
     def read_split(self, name: str) -> Split:
         sources = self.description.splits[name]
-        try:
-            for entry in self.description.entries([name]):
-                self.locator.require(entry)
-        except UserError as error:
-            raise _NoSplitError(error) from None
-        for source in sources:
-            if source not in self.catalogues:
-                self.catalogues[source] = catalogue_source(
-                    source, self.locator, self.classes, self.open_coco, self.faults
-                )
-        items = [item for source in sources for item in self.catalogues[source].items]
+        items = [item for source in sources for item in self._catalogue(source).items]
         items, notes = _settle_repeats(items, self.faults, keep=name == "train")
         key = sources, len(items)
         if key not in self._splits:
@@ -115,8 +102,13 @@ class _Scan:
             place = f"{self.description.file}: no image of '{name}'"
             if len(split) < len(items):
                 raise UserError(f"{place} is both sound and labelled")
-            raise _NoSplitError(f"{place} has a label. {self.catalogues[sources[0]].no_labels}")
+            raise MissingError(f"{place} has a label. {self.catalogues[sources[0]].no_labels}")
         return replace(split, mended=split.mended | notes)
+
+    def _catalogue(self, source: Source) -> Catalogue:
+        if source not in self.catalogues:
+            self.catalogues[source] = catalogue_source(source, self.locator, self.classes, self.open_coco, self.faults)
+        return self.catalogues[source]
 
     def coco_files(self, splits: Sequence[str]) -> list[CocoFile]:
         sources = [source for name in splits for source in self.description.splits[name]]

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from utils.datasets.coco import CocoFile
 from utils.datasets.description import Source
-from utils.datasets.faults import Faults, read_lines
+from utils.datasets.faults import Faults, MissingError, read_lines
 from utils.datasets.images import IMAGE_SUFFIXES, list_images
 from utils.datasets.listing import (
     FileIndex,
@@ -67,18 +67,18 @@ def _list_lines(path: Path) -> Iterable[tuple[str, str]]:
 
 def _find_images(source: Source, locator: Locator, faults: Faults) -> _Images:
     path = locator.require(source.images)
-    known_faults = len(faults.of_images)
     if path.is_dir():
         found = list_images(path)
         images = _Images(found, found, str(path), whole=True)
+    elif is_wanted(path.name, IMAGE_SUFFIXES):
+        raise UserError(f"{path} is one image. A split names a folder of images, or a text file that lists them")
     else:
         images = _read_image_list(path, locator, faults)
     if source.list:
         path = locator.require(source.list)
         images = images._replace(chosen=_pick(images, path, faults), whole=False)
     if not images.chosen:
-        advice = "" if len(faults.of_images) > known_faults else f" with a suffix of {' '.join(IMAGE_SUFFIXES)}"
-        raise UserError(f"{path}: found no images{advice}")
+        raise MissingError(f"{path}: found no images ({' '.join(IMAGE_SUFFIXES)})")
     return images
 
 

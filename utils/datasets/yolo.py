@@ -14,7 +14,7 @@ CLASS_LIST = "classes.txt"  # labelImg leaves it among the labels
 WITH_CONFIDENCE = "confidences in a sixth column ignored"
 
 _SEPARATOR = re.compile(r"\s*[,;]\s*|\s+")
-_DECIMAL_COMMA = re.compile(r"[^.]*[\d][\s;]+-?\d+,\d[^.]*")  # a field set off by something else, and no point at all
+_DECIMAL_COMMA = re.compile(r'[\s;"]-?\d+,\d+(?![\d.])')  # 0,5 in a row whose fields something else sets off
 
 
 def read_yolo_labels(classes: ClassNames, path: str, size: tuple[int, int]) -> Labels:
@@ -55,7 +55,7 @@ def default_label_folder(image_folder: Path) -> Path:
 
 def _numbers(row: str) -> list[float]:
     if "," in row or ";" in row:
-        if _DECIMAL_COMMA.fullmatch(row):
+        if _DECIMAL_COMMA.search(row):
             raise UserError("the numbers have decimal commas. Write 0.5, not 0,5")
         fields = _SEPARATOR.split(row.rstrip(",; \t"))
     else:
