@@ -300,7 +300,8 @@ class AttentionLayer(nn.Module):
         self.fc1, self.fc2 = (nn.Linear(width, width, bias=False) for _ in range(2))
 
     def forward(self, tokens: Tensor) -> Tensor:
-        tokens = tokens + self.ma(self.q(tokens), self.k(tokens), self.v(tokens), need_weights=False)[0]
+        unfused = torch.jit.is_tracing()  # ONNX has the fused attention only from operator set 14
+        tokens = tokens + self.ma(self.q(tokens), self.k(tokens), self.v(tokens), need_weights=unfused)[0]
         return tokens + self.fc2(self.fc1(tokens))
 
 

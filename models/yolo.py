@@ -67,7 +67,7 @@ class Detect(nn.Module):
         """Pixel xywh and probabilities, (..., 5 + nc), from the logits at these indices, which may broadcast."""
         logits = logits.to(torch.promote_types(logits.dtype, torch.float32))  # float16 has no fractions past 1024
         centres, sizes = decode_boxes(logits, self.anchors[level][anchor].to(logits.dtype))
-        cells = torch.stack([column, row], -1).to(logits.dtype)
+        cells = torch.stack([column, row], -1).type_as(logits)  # unlike `to`, this follows the device in a trace
         stride = self.stride[level].to(logits.dtype)
         return torch.cat([(centres + cells) * stride, sizes * stride, logits[..., OBJECTNESS:].sigmoid()], -1)
 

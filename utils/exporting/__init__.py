@@ -1,0 +1,1 @@
+"""Writing a model as ONNX, TorchScript or OpenVINO, and checking what was written."""

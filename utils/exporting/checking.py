@@ -1,0 +1,43 @@
+"""Comparing what an export gives with what it should give. A difference is a ValueError."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from models.yolo import Model
+from utils.inference.exported import Exported
+from utils.inference.nms import NmsSettings, suppress
+
+FLOAT32_TOLERANCE = 2e-3
+FLOAT16_TOLERANCE = 0.1
+MATCHED_SHARE = 0.98  # rounding may decide an overlap at NMS's threshold either way
+
+
+def sample_images(batch: int, height: int, width: int) -> Tensor:
+    """Seeded colour blotches, which are nearer to photographs than noise is."""
+    coarse = torch.rand(batch, 3, height // 16 + 2, width // 16 + 2, generator=torch.Generator().manual_seed(0))
+    return functional.interpolate(coarse, (height, width), mode="bilinear")
+
+
+@torch.no_grad()
+def check_predictions(exported: Exported, model: Model, images: Tensor, *, half: bool) -> float:
+    """The largest difference from `model`: absolute for probabilities, and for boxes in units of their size."""
+    expected, found = model(images)[0], exported(images).cpu()
+    if found.shape != expected.shape or exported.names != model.names:
+        raise ValueError(f"it has other class names or another output than the model: {tuple(found.shape)}")
+    units = torch.ones_like(expected)
+    units[..., :4] = expected[..., 2:4].clamp(min=float(model.stride.max())).repeat(1, 1, 2)
+    difference = float(((found - expected).abs() / units).max())
+    tolerance = FLOAT16_TOLERANCE if half else FLOAT32_TOLERANCE
+    if not difference <= tolerance:  # NaN too
+        raise ValueError(f"its output differs from the model's by {difference:.2g}, and {tolerance} is allowed")
+    return difference
+
+
+def check_detections(found: Tensor, predictions: Tensor, settings: NmsSettings) -> None:
+    """A graph's (n, 7) detections must be what our NMS keeps of the same (batch, boxes, 5 + nc) `predictions`."""
+    for image, candidates in enumerate(predictions):
+        ours, theirs = suppress(candidates, settings), found[found[:, 0] == image, 1:]
+        matched = (torch.cdist(ours, theirs, p=float("inf")) < 0.01).any(1).sum()
+        if matched < MATCHED_SHARE * max(len(ours), len(theirs)):
+            raise ValueError(f"its NMS keeps {len(theirs)} boxes, of which {matched} are among our {len(ours)}")

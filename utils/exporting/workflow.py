@@ -1,0 +1,106 @@
+"""What export.py does. An export is written aside and checked, and only then takes its place."""
+
+import tempfile
+from pathlib import Path
+
+import torch
+
+from models.yolo import Model
+from utils.boxes import round_up
+from utils.checkpoints.loading import build_model, load_checkpoint
+from utils.console import say, warn
+from utils.datasets.description import read_names
+from utils.devices import select_device
+from utils.errors import UserError, require_extra
+from utils.exporting.checking import check_detections, check_predictions, sample_images
+from utils.exporting.writers import write_onnx, write_openvino, write_torchscript
+from utils.inference.exported import OPENVINO_SUFFIX, failing_as, is_exported, load_exported
+from utils.inference.nms import NmsSettings
+from utils.options.export import ExportOptions, Format
+
+MAX_INPUT_PIXELS = 1 << 26  # in the whole batch: 160 images of 640 px
+
+_FORMATS = {
+    "onnx": (".onnx", write_onnx),
+    "torchscript": (".torchscript", write_torchscript),
+    "openvino": (OPENVINO_SUFFIX, write_openvino),
+}
+
+
+def export(options: ExportOptions) -> list[Path]:
+    """Write each of the weights in each format, and return the paths."""
+    device = select_device(options.device)
+    if "openvino" in options.include:
+        require_extra("openvino", "onnx", "openvino")
+    if "onnx" in options.include:
+        require_extra("onnx", "onnx", "onnxruntime")
+    stems = [(options.output or Path(name).parent).expanduser() / Path(name).stem for name in options.weights]
+    if len(set(stems)) < len(stems):
+        raise UserError("Two of the weights have the same name, so one's exports would replace the other's")
+
+    paths = []
+    for name, stem in zip(options.weights, stems, strict=True):
+        model = _load(name, options)
+        images = sample_images(*_input_shape(model, options))
+        for kind in options.include:
+            paths.append(stem.with_name(stem.name + _FORMATS[kind][0]))
+            with failing_as(f"The {kind} export of {name} failed"):
+                difference = _write_checked(kind, model, images, paths[-1], options, device)
+            say(f"Exported {paths[-1]}. Its output is within {difference:.1e} of the model's")
+    return paths
+
+
+def _load(name: str, options: ExportOptions) -> Model:
+    if is_exported(Path(name)):
+        raise UserError(f"{name} is an export already. Give the .pt weights")
+    model = build_model(load_checkpoint(name)).fuse()
+    if options.data:
+        names = read_names(options.data)
+        if len(names) != len(model.names):
+            raise UserError(f"{options.data} has {len(names)} classes, but {name} has {len(model.names)}")
+        model.names = names
+    return model
+
+
+def _input_shape(model: Model, options: ExportOptions) -> tuple[int, int, int]:
+    stride, asked = int(model.stride.max()), (options.imgsz[0], options.imgsz[-1])
+    height, width = (round_up(side, stride) for side in asked)
+    if (height, width) != asked:
+        warn(f"--imgsz must be a multiple of the stride, {stride}. The input is {height} by {width}")
+    if options.batch_size * height * width > MAX_INPUT_PIXELS:
+        raise UserError(f"The input may have {MAX_INPUT_PIXELS:,} pixels in all. For more, export with --dynamic")
+    return options.batch_size, height, width
+
+
+def _write_checked(
+    kind: Format, model: Model, images: torch.Tensor, path: Path, options: ExportOptions, device: torch.device
+) -> float:
+    """Returns the largest difference from the model's output."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".exporting-", dir=path.parent) as staging:
+        draft = Path(staging) / path.name
+        _FORMATS[kind][1](model, images, draft, options)
+        difference = _check(draft, model, images, options, device)
+        if draft.is_dir():
+            path.mkdir(exist_ok=True)
+            for file in draft.iterdir():
+                file.replace(path / file.name)
+        else:
+            draft.replace(path)
+    return difference
+
+
+def _check(draft: Path, model: Model, images: torch.Tensor, options: ExportOptions, device: torch.device) -> float:
+    """Run the file as detect.py would. NMS is added between two checks, so that it cannot hide a wrong network."""
+    exported, inputs = load_exported(draft, device), [images]
+    if options.dynamic:  # another batch, height and width than were traced
+        height, width = (side + exported.stride for side in images.shape[2:])
+        inputs.append(sample_images(2 if len(images) == 1 else 1, height, width))
+    difference = max(check_predictions(exported, model, batch, half=options.half) for batch in inputs)
+    if options.nms:
+        from utils.exporting.onnx_nms import append_nms  # imports onnx, which is an extra
+
+        settings = NmsSettings(options.conf_thres, options.iou_thres, options.max_det, agnostic=options.agnostic_nms)
+        append_nms(draft, settings)
+        check_detections(load_exported(draft, device)(images), exported(images), settings)
+    return difference

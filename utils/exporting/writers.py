@@ -1,0 +1,87 @@
+"""One function for each format. Names and layout are YOLOv5 v6.1's: `images` in, `output` out."""
+
+import copy
+import io
+import json
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor, nn
+
+from models.yolo import Model
+from utils.errors import require_extra
+from utils.inference.backends import OPENVINO_METADATA, TORCHSCRIPT_METADATA, import_openvino, quiet_tracing
+from utils.options.export import ExportOptions
+
+if TYPE_CHECKING:
+    from onnx import ModelProto
+
+INPUT, OUTPUT = "images", "output"
+
+
+class _Deployed(nn.Module):
+    """A copy of a model that gives its decoded boxes only."""
+
+    def __init__(self, model: Model, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.network = copy.deepcopy(model).to(dtype).requires_grad_(False)
+        self.network.head.anchors = model.head.anchors  # boxes are decoded in float32
+        self.eval()
+
+    def forward(self, images: Tensor) -> tuple[Tensor]:
+        return (self.network(images)[0].to(images.dtype),)  # v6.1's callers take item 0
+
+
+def write_torchscript(model: Model, images: Tensor, path: Path, options: ExportOptions) -> None:
+    dtype = torch.float16 if options.half else torch.float32
+    metadata = {"shape": images.shape, "stride": _stride(model), "names": model.names, "dynamic": options.dynamic}
+    with quiet_tracing():
+        traced = torch.jit.trace(_Deployed(model, dtype), images.to(dtype), check_trace=False)
+        path.write_bytes(traced.save_to_buffer({TORCHSCRIPT_METADATA: json.dumps(metadata)}))
+
+
+def write_onnx(model: Model, images: Tensor, path: Path, options: ExportOptions) -> None:
+    path.write_bytes(_to_onnx(model, images, options, half=options.half).SerializeToString())
+
+
+def write_openvino(model: Model, images: Tensor, folder: Path, options: ExportOptions) -> None:
+    openvino = import_openvino()
+    converted = openvino.Core().read_model(_to_onnx(model, images, options, half=False).SerializeToString())
+    for key, text in _metadata(model, images).items():
+        converted.set_rt_info(text, [OPENVINO_METADATA, key])
+    folder.mkdir()
+    openvino.save_model(converted, folder / f"{folder.name.rsplit('_', 2)[0]}.xml", compress_to_fp16=options.half)
+
+
+def _to_onnx(model: Model, images: Tensor, options: ExportOptions, *, half: bool) -> "ModelProto":
+    require_extra("onnx", "onnx")
+    import onnx
+
+    dtype = torch.float16 if half else torch.float32
+    axes = {INPUT: {0: "batch", 2: "height", 3: "width"}, OUTPUT: {0: "batch", 1: "anchors"}}
+    content = io.BytesIO()
+    with quiet_tracing():  # the tracing exporter is the one that writes the old operator sets that devices want
+        torch.onnx.export(
+            _Deployed(model, dtype),
+            (images.to(dtype),),
+            content,  # type: ignore[arg-type]
+            input_names=[INPUT],
+            output_names=[OUTPUT],
+            dynamic_axes=axes if options.dynamic else None,
+            opset_version=options.opset,
+            dynamo=False,
+        )
+    graph = onnx.load_from_string(content.getvalue())
+    graph.graph.output[0].type.tensor_type.shape.dim[2].dim_value = model.head.no  # the trace loses it
+    onnx.helper.set_model_props(graph, _metadata(model, images))
+    return graph
+
+
+def _metadata(model: Model, images: Tensor) -> dict[str, str]:
+    values = {"names": dict(enumerate(model.names)), "stride": _stride(model), "imgsz": list(images.shape[2:])}
+    return {key: repr(value) for key, value in values.items()}
+
+
+def _stride(model: Model) -> int:
+    return int(model.stride.max())

@@ -1,0 +1,148 @@
+"""Opening an exported file with the library that runs it."""
+
+import ast
+import json
+import os
+import warnings
+import zipfile
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from types import ModuleType
+from typing import Any, NamedTuple
+
+import cv2
+import numpy as np
+import torch
+from torch import Tensor
+
+from utils.downloads import check_expansion
+from utils.errors import UserError, require_extra
+
+METADATA_KEYS = ("names", "stride", "nms_conf")
+TORCHSCRIPT_METADATA = "config.txt"
+OPENVINO_METADATA = "model_info"
+
+_TRACE_PLUMBING = {"Constant", "GetAttr", "ListConstruct", "ListUnpack", "TupleConstruct", "TupleUnpack", "NumToTensor"}
+_FILE_OPERATORS = {"save", "from_file"}
+
+
+class Backend(NamedTuple):
+    run: Callable[[Tensor], Tensor]  # from float32 images to the first output
+    shape: list[int | None]  # of the input; None where any length will do
+    metadata: Mapping[str, Any]
+
+
+def import_onnxruntime() -> ModuleType:
+    require_extra("onnx", "onnx", "onnxruntime")
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # its documented switch, which it reads as it starts
+    import onnxruntime
+
+    return onnxruntime
+
+
+def import_openvino() -> ModuleType:
+    require_extra("openvino", "openvino")
+    os.environ["OPENVINO_TELEMETRY_OPTOUT"] = "1"  # or the import itself reports home
+    import openvino
+
+    return openvino
+
+
+@contextmanager
+def quiet_tracing() -> Iterator[None]:
+    """Hide torch's notices that TorchScript is deprecated, and its guesses at bad traces: we check each export."""
+    with warnings.catch_warnings():
+        for category in (DeprecationWarning, FutureWarning, torch.jit.TracerWarning):
+            warnings.simplefilter("ignore", category)
+        yield
+
+
+def open_onnx(path: Path, device: torch.device) -> Backend:
+    onnxruntime = import_onnxruntime()
+    settings = onnxruntime.SessionOptions()
+    settings.intra_op_num_threads = torch.get_num_threads()
+    settings.log_severity_level = 4  # errors are raised, and need not be printed too
+    providers: list[Any] = ["CPUExecutionProvider"]
+    if device.type == "cuda" and "CUDAExecutionProvider" in onnxruntime.get_available_providers():
+        providers.insert(0, ("CUDAExecutionProvider", {"device_id": device.index}))
+    session = onnxruntime.InferenceSession(str(path), settings, providers)
+    source, output = session.get_inputs()[0], session.get_outputs()[0]
+    dtype = torch.float16 if source.type == "tensor(float16)" else torch.float32
+
+    def run(images: Tensor) -> Tensor:
+        return torch.from_numpy(session.run([output.name], {source.name: images.to("cpu", dtype).numpy()})[0])
+
+    shape = [length if isinstance(length, int) else None for length in source.shape]
+    return Backend(run, shape, _literals(session.get_modelmeta().custom_metadata_map))
+
+
+def open_onnx_with_opencv(path: Path, device: torch.device) -> Backend:
+    require_extra("onnx", "onnx")
+    import onnx  # OpenCV does not read the metadata
+
+    model = onnx.load(path, load_external_data=False)
+    source = model.graph.input[0].type.tensor_type
+    shape = [length.dim_value or None for length in source.shape.dim]
+    metadata = _literals({entry.key: entry.value for entry in model.metadata_props})
+    if None in shape or "nms_conf" in metadata or source.elem_type != onnx.TensorProto.FLOAT:
+        raise UserError(f"--dnn runs ONNX files that were exported without --dynamic, --half and --nms, unlike {path}")
+    network = cv2.dnn.readNetFromONNX(np.fromfile(path, np.uint8))
+
+    def run(images: Tensor) -> Tensor:
+        network.setInput(images.cpu().numpy())
+        return torch.tensor(network.forward(model.graph.output[0].name))
+
+    return Backend(run, shape, metadata)
+
+
+def open_openvino(path: Path, device: torch.device) -> Backend:
+    graphs = sorted(path.glob("*.xml")) if path.is_dir() else [path]
+    if len(graphs) != 1:
+        raise UserError(f"{path} should hold one .xml file, and holds {len(graphs)}")
+    core = import_openvino().Core()
+    model = core.read_model(graphs[0])
+    # Left to itself it computes in bfloat16 on some CPUs, which moves boxes by pixels.
+    settings = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": torch.get_num_threads()}
+    compiled = core.compile_model(model, "CPU", settings)
+    shape = [length.get_length() if length.is_static else None for length in model.input(0).get_partial_shape()]
+    metadata = {
+        key: model.get_rt_info([OPENVINO_METADATA, key]).astype(str)
+        for key in METADATA_KEYS
+        if model.has_rt_info([OPENVINO_METADATA, key])
+    }
+    return Backend(lambda images: torch.from_numpy(compiled(images.cpu().numpy())[0]), shape, _literals(metadata))
+
+
+def open_torchscript(path: Path, device: torch.device) -> Backend:
+    """TorchScript is a programming language. Only a trace is run: a straight line of tensor operations."""
+    refusal = f"{path} is refused: it holds more than a traced network"
+    with zipfile.ZipFile(path) as archive:
+        records = archive.infolist()
+        check_expansion(path, sum(record.file_size for record in records), path.stat().st_size)
+        sources = (archive.read(record) for record in records if record.filename.lower().endswith(".py"))
+        if any(b"__setstate__" in source for source in sources):  # it would run while loading
+            raise UserError(refusal)
+    extra_files = {TORCHSCRIPT_METADATA: ""}
+    with quiet_tracing(), path.open("rb") as file:
+        network = torch.jit.load(file, map_location=device, _extra_files=extra_files)
+    for node in network.inlined_graph.nodes():
+        family, _, operator = node.kind().partition("::")
+        if not (
+            operator in _TRACE_PLUMBING if family == "prim" else family == "aten" and operator not in _FILE_OPERATORS
+        ):
+            raise UserError(f"{refusal} ({node.kind()})")
+    metadata = json.loads(extra_files[TORCHSCRIPT_METADATA])
+    shape = [None, 3, None, None] if metadata.get("dynamic") else metadata["shape"]
+    dtype = next(network.parameters()).dtype
+
+    def run(images: Tensor) -> Tensor:
+        with torch.no_grad(), torch.jit.optimized_execution(False):  # it would profile and recompile for each size
+            return network(images.to(device, dtype))[0]
+
+    return Backend(run, shape, metadata)
+
+
+def _literals(metadata: Mapping[str, str]) -> dict[str, Any]:
+    """ONNX and OpenVINO store text. As in YOLOv5's later releases, it spells Python literals; none is evaluated."""
+    return {key: ast.literal_eval(metadata[key]) for key in METADATA_KEYS if key in metadata}
