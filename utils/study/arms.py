@@ -1,0 +1,68 @@
+"""The arms of a study: what `--losses` names, resolved to whole hyps."""
+
+import hashlib
+import inspect
+from collections import Counter
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from utils.errors import UserError
+from utils.hyp import Hyp, parse_loss, parse_overrides
+from utils.metrics import BASES, LossSettings, register_loss
+from utils.options.compare import CompareOptions
+from utils.training.setup import resolve_hyp
+
+LOSS, LOSS_SOURCE = "loss", "loss source"  # the keys of a recipe that stand in place of the hyp's loss keys
+
+
+@dataclass(frozen=True)
+class Arm:
+    label: str
+    hyp: Hyp
+
+    @property
+    def is_registered(self) -> bool:
+        """Whether its loss is a user's own."""
+        return BASES[self.hyp.base].function.__module__ != register_loss.__module__
+
+    @cached_property
+    def recipe(self) -> dict[str, Any]:
+        """The hyp, in a form that is equal for all spellings of one arm, such as `alpha_ciou` and `ciou:alpha=3`."""
+        source = {LOSS_SOURCE: _source_digest(BASES[self.hyp.base].function)} if self.is_registered else {}
+        return {LOSS: self.hyp.loss_name} | source | self.hyp.model_dump(exclude=set(LossSettings.model_fields))
+
+
+def resolve_arms(options: CompareOptions) -> list[Arm]:
+    common = parse_overrides(options.set)
+    if "iou_type" in common:
+        raise UserError("--set iou_type would give every arm the same loss. Name the losses in --losses")
+    common_loss_keys = {key: value for key, value in common.items() if key in LossSettings.model_fields}
+    file_names = Counter(Path(text).name for text in options.losses)
+
+    arms: list[Arm] = []
+    for text in options.losses:
+        if Path(text).suffix.lower() in (".yaml", ".yml"):
+            label = Path(text).name if file_names[Path(text).name] == 1 else text
+            arm = Arm(label, resolve_hyp(options.model_copy(update={"hyp": text})))
+        else:
+            source = f"--losses {text}"
+            arm = Arm(text, resolve_hyp(options).updated(common_loss_keys | parse_loss(text, source), source))
+        if twin := next((other for other in arms if other.recipe == arm.recipe), None):
+            raise UserError(f"--losses: {twin.label} and {arm.label} are the same arm. Leave one out")
+        arms.append(arm)
+    return arms
+
+
+def changed_keys(before: Mapping[str, Any], after: Mapping[str, Any]) -> list[str]:
+    return [key for key in {**before, **after} if before.get(key) != after.get(key)]
+
+
+def _source_digest(function: Callable[..., Any]) -> str | None:
+    """People edit a loss between two calls, and its earlier runs must not pass for the new version's."""
+    try:
+        return hashlib.sha256(inspect.getsource(function).encode()).hexdigest()[:8]
+    except (OSError, TypeError):  # typed at a prompt, or no plain function
+        return None

@@ -1,0 +1,68 @@
+"""Paired t intervals, Bonferroni-corrected for the number of arms, and the seeds that a difference needs.
+
+Dunnett's intervals are narrower because they pool the variance of all arms. But arms do not share one: a loss near
+the baseline follows it closely, while another strays, and the pooled figure then declares that one a winner too often.
+So each difference is judged by its own spread.
+"""
+
+import numpy as np
+from scipy import stats
+
+from utils.reports.study_findings import Outcome, Paired
+
+ERROR_RATE = 0.05  # of any false verdict in a study
+POWER = 0.8
+MAX_SEEDS_NEEDED = 100
+_NO_SPREAD = 1e-9  # differences that agree as closely as this differ by rounding alone
+
+
+def pair(values: np.ndarray) -> Paired:
+    """Compare each arm with the first. `values` is (arms, seeds, ...)."""
+    arms, seeds = values.shape[:2]
+    differences = values - values[0]
+    difference_spread = _spread(differences)
+    margin = _critical_t(seeds, arms - 1) * difference_spread / np.sqrt(seeds)
+    return Paired(
+        values=values,
+        differences=differences,
+        mean=values.mean(axis=1),
+        spread=_spread(values),
+        difference=differences.mean(axis=1),
+        difference_spread=difference_spread,
+        margin=np.where(difference_spread > _NO_SPREAD, margin, np.nan),  # a width of zero would claim certainty
+    )
+
+
+def judge(scores: Paired, arm: int, diverged: bool) -> Outcome:
+    """What the interval of one arm shows. `diverged` says whether any of its runs did."""
+    if arm == 0:
+        return Outcome.BASELINE
+    if scores.high[arm] < 0:
+        return Outcome.WORSE
+    if diverged:  # its zeros widen the interval, which must not pass for being as good as the baseline
+        return Outcome.DIVERGED
+    if np.isnan(scores.margin[arm]):
+        return Outcome.NO_VERDICT
+    return Outcome.BETTER if scores.low[arm] > 0 else Outcome.INDISTINGUISHABLE
+
+
+def seeds_needed(scores: Paired, arm: int) -> int | None:
+    """The fewest seeds, more than there are, that would show the observed difference with probability POWER.
+
+    None where MAX_SEEDS_NEEDED are too few.
+    """
+    arms, seeds = scores.values.shape
+    counts = np.arange(seeds + 1, MAX_SEEDS_NEEDED + 1)
+    effect = abs(scores.difference[arm]) / scores.difference_spread[arm]
+    power = stats.nct.sf(_critical_t(counts, arms - 1), counts - 1, effect * np.sqrt(counts))
+    enough = counts[power >= POWER]
+    return int(enough[0]) if len(enough) else None
+
+
+def _critical_t(seeds: int | np.ndarray, comparisons: int) -> np.ndarray:
+    """NaN for one seed."""
+    return stats.t.isf(ERROR_RATE / 2 / comparisons, seeds - 1)
+
+
+def _spread(values: np.ndarray) -> np.ndarray:
+    return values.std(axis=1, ddof=1) if values.shape[1] > 1 else np.full_like(values[:, 0], np.nan)

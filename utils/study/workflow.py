@@ -1,0 +1,112 @@
+"""A study from its options to its reports."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from utils.checkpoints.loading import load_checkpoint
+from utils.console import say, warn
+from utils.datasets.split import Dataset
+from utils.devices import select_devices
+from utils.errors import UserError
+from utils.options.compare import CompareOptions
+from utils.reports.study_findings import VERDICT_SPLIT, Findings
+from utils.reports.study_page import PAGE, write_reports
+from utils.reports.study_tables import console_summary
+from utils.study.analysis import analyse
+from utils.study.arms import Arm, resolve_arms
+from utils.study.conditions import Conditions
+from utils.study.context import arm_descriptions, describe, design_notes, run_notes
+from utils.study.folder import Run, claim, plan_runs
+from utils.study.runner import Runner
+from utils.study.tracker import Tracker
+from utils.study.verdict import counted
+from utils.study.workers import run_on_devices
+from utils.training.data import TrainingData
+from utils.training.setup import fitting_imgsz, freeze_layers, starting_model
+
+
+@dataclass(frozen=True)
+class StudyResult:
+    folder: Path
+    findings: Findings
+
+
+def compare(options: CompareOptions) -> StudyResult:
+    """Make the runs that the study's folder lacks, and report on all."""
+    if int(os.environ.get("WORLD_SIZE", 1)) > 1:
+        raise UserError("A study starts its own processes. Run it without torchrun, with a list such as --device 0,1")
+    arms = resolve_arms(options)
+    devices = select_devices(options.device)
+    data = TrainingData.load(options, optional_splits=["test"])
+    options = _fit_to_model(options, arms[0], data.dataset.names)
+    notes = design_notes(options, arms, load_checkpoint(options.weights) if options.weights else None)
+    conditions = Conditions.of(options, data.dataset)
+
+    folder = options.project / options.name
+    with claim(folder):
+        plan = plan_runs(folder, conditions, arms, options.seeds)
+        # Seed by seed, so that a study cut short can be reported with fewer --seeds.
+        pending = [run for seed_runs in zip(*plan.runs, strict=True) for run in seed_runs if not run.is_finished]
+        total = len(arms) * options.seeds
+        say(f"Study: {folder}, with {total - len(pending)} of {total} runs finished")
+        if pending:
+            _introduce(options, arms, notes)
+            with Tracker(pending, total, options.epochs) as tracker:
+                _make_runs(Runner(options, data, conditions), pending, devices[: len(pending)], arms, tracker)
+
+        scores = [[run.read_scores() for run in arm_runs] for arm_runs in plan.runs]
+        context = describe(options, data.dataset, arms, notes + run_notes(arms, scores, plan.left_out))
+        findings = analyse([arm.label for arm in arms], scores, _classes(data.dataset), context)
+        write_reports(folder, findings)
+    say(f"\n{console_summary(findings)}\n\nThe report is {folder / PAGE}")
+    return StudyResult(folder, findings)
+
+
+def _fit_to_model(options: CompareOptions, baseline: Arm, names: list[str]) -> CompareOptions:
+    """Build the model once, aloud: the runs are silent, and what they would refuse should not leave a folder."""
+    with torch.random.fork_rng([]):
+        model = starting_model(options, baseline.hyp, names)
+    freeze_layers(model, options.freeze)
+    return options.model_copy(update={"imgsz": fitting_imgsz(options.imgsz, model)})
+
+
+def _introduce(options: CompareOptions, arms: Sequence[Arm], notes: Sequence[str]) -> None:
+    for arm, description in zip(arms, arm_descriptions(arms), strict=True):
+        say(f"  {arm.label}: {description}")
+    for note in notes:
+        say(f"Note: {note}")
+    if options.seeds < 3:
+        warn(f"{counted(options.seeds, 'seed')} can {'not' if options.seeds == 1 else 'hardly'} tell losses apart")
+    say()
+
+
+def _make_runs(
+    runner: Runner, runs: Sequence[Run], devices: Sequence[torch.device], arms: Sequence[Arm], tracker: Tracker
+) -> None:
+    data, imgsz = runner.data, runner.options.imgsz
+    try:
+        if len(devices) == 1:
+            data.images(imgsz)
+            for run in runs:
+                runner.finish(run, devices[0], partial(tracker.on_epoch, run))
+                tracker.on_finish(run, run.read_scores())
+        else:
+            # Images that are to be kept go into one file, which all processes map.
+            cache = "disk" if data.keeps_in_memory(imgsz) else data.cache
+            TrainingData(data.dataset, cache, data.workers).images(imgsz)
+            runner = replace(runner, data=TrainingData(data.dataset, cache, data.workers))
+            run_on_devices(runner, runs, devices, {arm.hyp.base for arm in arms}, tracker)
+    except KeyboardInterrupt:
+        raise KeyboardInterrupt("The same command continues the study") from None
+
+
+def _classes(dataset: Dataset) -> list[tuple[str, int]]:
+    split = dataset.splits[VERDICT_SPLIT]
+    counts = np.bincount(split.classes[split.ordinary], minlength=len(dataset.names))
+    return list(zip(dataset.names, counts.tolist(), strict=True))
