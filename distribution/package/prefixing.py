@@ -1,4 +1,4 @@
-"""Moves the clone's imports under `yolov5_iou`: once for a wheel, and at each import for an editable install."""
+"""Moves the clone's imports under one package: once for a wheel, at each import for an editable install or the hub."""
 
 import re
 import sys
@@ -6,9 +6,11 @@ from collections.abc import Sequence
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from types import CodeType
 
+PACKAGE = __package__ or "yolov5_iou"  # the build hook runs this file on its own
+
 
 def prefix_imports(source: bytes) -> bytes:
-    return re.sub(rb"(?m)^([ \t]*from )(?=(?:models|utils)[. ])", rb"\1yolov5_iou.", source)
+    return re.sub(rb"(?m)^([ \t]*from )(?=(?:models|utils)[. ])", rb"\g<1>%s." % PACKAGE.encode(), source)
 
 
 class _PrefixingLoader(SourceFileLoader):
@@ -19,7 +21,7 @@ class _PrefixingLoader(SourceFileLoader):
 
 class _CloneFinder:
     def find_spec(self, name: str, path: Sequence[str] | None, target: object = None) -> ModuleSpec | None:
-        spec = PathFinder.find_spec(name, path) if name.startswith("yolov5_iou.") else None
+        spec = PathFinder.find_spec(name, path) if name.startswith(f"{PACKAGE}.") else None
         if spec and spec.origin:
             spec.loader = _PrefixingLoader(name, spec.origin)
         return spec

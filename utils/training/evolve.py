@@ -69,9 +69,8 @@ def evolve(options: TrainOptions) -> Path:
                 fitness = _fitness(trial, options, data)
                 study.tell(trial, fitness)
                 _write_results(study, folder)
-                say(
-                    f"Trial {done + 1}/{options.evolve}: {fitness:.4f} with {hyp.loss_name}; best {study.best_value:.4f}"
-                )
+                best = study.best_value
+                say(f"Trial {done + 1}/{options.evolve}: {fitness:.4f} with {hyp.loss_name}; best {best:.4f}")
             _write_results(study, folder)
     except KeyboardInterrupt:
         raise KeyboardInterrupt("The same command goes on with the search") from None
