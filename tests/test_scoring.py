@@ -15,7 +15,9 @@ def grid(count):
 
 
 @pytest.mark.parametrize("seed", range(4))
-def test_random_scenes_score_as_in_pycocotools(seed):
+@pytest.mark.parametrize("portion", [20, 100_000])
+def test_random_scenes_score_as_in_pycocotools(seed, portion, monkeypatch):
+    monkeypatch.setattr("utils.evaluation.matching.PORTION", portion)
     random = np.random.default_rng(seed)
     images, detections, annotations, results = [], [], [], []
     for image in range(12):
@@ -86,7 +88,9 @@ def test_an_image_of_difficult_objects_may_have_no_detections():
     assert metrics.map == pytest.approx(1)
 
 
-def test_the_confusion_matrix_counts_every_object_and_every_detection():
+@pytest.mark.parametrize("portion", [1, 3, 100_000])
+def test_the_confusion_matrix_counts_every_object_and_every_detection(portion, monkeypatch):
+    monkeypatch.setattr("utils.evaluation.matching.PORTION", portion)
     split = make_split([(0, *HERE)], [(1, *HERE)], [(0, *HERE), (1, *THERE)], [])
     detections = [
         found((0, *ELSEWHERE, 0.9)),
