@@ -1,16 +1,25 @@
-"""Small splits made by hand, and pycocotools as the independent judge."""
+"""Small splits, a detector whose every answer is known, and pycocotools as the independent judge."""
 
 import contextlib
 import io
+import json
 
 import numpy as np
+import torch
+from PIL import Image
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
+import val
+from models.yolo import Model
+from utils.checkpoints.format import Checkpoint, save_checkpoint
 from utils.datasets.split import Split
+from utils.yaml_file import write_yaml
 
 SIDE = 512  # a power of two, so that normalising loses nothing
 FIGURES = ("map", "map50", "map75", "map_small", "map_medium", "map_large")
+COLOURS = ["red", "green", "blue"]
+CELL = 8
 
 
 def make_split(*images):
@@ -53,3 +62,63 @@ def pycocotools_figures(images, categories, annotations, results):
         judge.accumulate()
         judge.summarize()
     return {name: None if value < 0 else value for name, value in zip(FIGURES, judge.stats, strict=False)}
+
+
+def save_detector(path, names=COLOURS, *, sees=(0, 1, 2), side=CELL):
+    """A network of one convolution that puts a box of `side` on each cell filled with one of the colours it `sees`.
+
+    A cell whose channel is 255, 200 or 180 gets a confidence of 0.98, 0.63 or 0.31.
+    """
+    architecture = {
+        "nc": len(names),
+        "depth_multiple": 1,
+        "width_multiple": 1,
+        "anchors": [[side, side]],
+        "backbone": [[-1, 1, "Conv", [8, CELL, CELL, 0]]],
+        "head": [[[0], 1, "Detect", ["nc", "anchors"]]],
+    }
+    weights = Model(architecture).state_dict()
+    kernel, head, bias = (weights[f"model.{key}"].zero_() for key in ("0.conv.weight", "1.m.0.weight", "1.m.0.bias"))
+    bias[4:] = -12
+    for colour in sees:  # a channel's excess over the other two, so that gray gives nothing
+        kernel[colour] = torch.where(torch.arange(3) == colour, 16, -8)[:, None, None] / CELL**2
+        head[4, colour], head[5 + colour, colour] = 1, 2
+    save_checkpoint(Checkpoint(architecture, list(names), weights), path)
+    return path
+
+
+def cell_box(column, row):
+    """Left, top, width and height of a cell of that detector, in an image that validation pads by half a cell."""
+    return [CELL * column + CELL // 2, CELL * row + CELL // 2, CELL, CELL]
+
+
+def write_scene(folder, name, cells, labels=None, side=64):
+    """images/NAME.png and its label file. A cell is (class, column, row), and perhaps its brightness."""
+    pixels = np.zeros((side, side, 3), np.uint8)
+    for colour, column, row, *brightness in cells:
+        left, top, *_ = map(int, cell_box(column, row))
+        pixels[top : top + CELL, left : left + CELL, colour] = brightness or 255
+    rows = [
+        f"{colour} {(column + 1) * CELL / side} {(row + 1) * CELL / side} {CELL / side} {CELL / side}\n"
+        for colour, column, row, *_ in (cells if labels is None else labels)
+    ]
+    image, label = folder / f"images/{name}.png", folder / f"labels/{name}.txt"
+    for file in image, label:
+        file.parent.mkdir(parents=True, exist_ok=True)
+    Image.fromarray(pixels).save(image)
+    label.write_text("".join(rows))
+
+
+def describe(folder, **keys):
+    write_yaml(folder / "data.yaml", {"val": "images/val", "names": COLOURS} | keys)
+    return folder / "data.yaml"
+
+
+def validate_in(folder, **options):
+    """Run val.py into `folder`, and return its metrics.json."""
+    val.run(**{"project": folder.parent, "name": folder.name, "noplots": True, "device": "cpu"} | options)
+    return read_json(folder / "metrics.json")
+
+
+def read_json(path):
+    return json.loads(path.read_text(encoding="utf-8"))

@@ -20,6 +20,7 @@ from utils.reports.validation_plots import plot_confusion, plot_curves, plot_siz
 
 HEADER = ("Class", "Images", "Labels", "P", "R", "mAP@.5", "mAP@.5:.95", "mAP@.75")
 SERIES_HEADER = ("weights", "imgsz", "precision", "recall", "map50", "map", "prepare_ms", "inference_ms", "nms_ms")
+PICTURES = ("confusion_matrix.png", "[PR]_curve.png", "PR_curve.png", "F1_curve.png", "val_batch[012]_*.jpg")
 
 
 class Pass(NamedTuple):
@@ -44,6 +45,8 @@ def print_table(metrics: Metrics, per_class: bool) -> None:
 def save_validation(folder: Path, validator: Validator, validation: Validation, painter: Painter | None) -> None:
     """Write metrics.json and, with a `painter`, the curves, the confusion matrix and the val_batch pictures."""
     metrics = validation.metrics
+    for stale in [file for pattern in PICTURES for file in folder.glob(pattern)]:
+        stale.unlink()
     with replacing(folder / "metrics.json") as partial:
         partial.write_text(json.dumps(metrics.as_dict(), indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
     if painter is not None:
@@ -59,6 +62,7 @@ def save_series(stem: Path, passes: Sequence[Pass], painter: Painter | None) -> 
     say(text_table(SERIES_HEADER, rows))
     with stem.with_suffix(".csv").open("w", encoding="utf-8", errors="backslashreplace", newline="") as file:
         csv.writer(file).writerows([SERIES_HEADER, *((spreadsheet_text(row[0]), *row[1:]) for row in rows)])
+    stem.with_suffix(".png").unlink(missing_ok=True)
     if painter is not None:
         lines: dict[str, list[tuple[int, float, float]]] = {}
         for name, size, got, times in passes:

@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path, PurePath
 
 import numpy as np
@@ -16,21 +17,24 @@ from utils.files import replacing
 from utils.inference.detections import fresh_file
 from utils.inference.names import unique_names, unique_stems
 
+_MARK = ".labels-from-val"  # beside a labels folder that we wrote, which looks just like a dataset's
 
-def clear_labels(folder: Path) -> None:
-    """Remove an earlier validation's label files from a run's `folder`, and refuse to touch any others."""
+
+def protect_labels(folder: Path) -> None:
+    """Refuse a run's `folder` in which `write_labels` would replace anything but its own earlier files."""
     labels = folder / "labels"
-    if not labels.exists():
-        return
-    if not (folder / "metrics.json").exists() or labels.is_symlink():
+    if labels.is_symlink() or (labels.exists() and not (folder / _MARK).exists()):
         raise UserError(f"{labels} is not from an earlier validation, and --save-txt would replace it. Change --name")
-    shutil.rmtree(labels)
 
 
 def write_labels(folder: Path, split: Split, detections: Sequence[np.ndarray], *, with_confidence: bool) -> None:
     """A file in `folder`/labels for each image with detections, named by its place below the images' common folder."""
     root = os.path.commonpath({PurePath(file).parent for file in split.files})
     stems = unique_stems(unique_names(PurePath(file).relative_to(root) for file in split.files), ())
+    protect_labels(folder)
+    (folder / _MARK).touch()
+    with suppress(FileNotFoundError):
+        shutil.rmtree(folder / "labels")
     (folder / "labels").mkdir()
     for index, (stem, rows) in enumerate(zip(stems, detections, strict=True)):
         if len(rows):

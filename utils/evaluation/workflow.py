@@ -46,12 +46,16 @@ def _single(options: ValOptions, dataset: Dataset, reader: ImageReader, painter:
     side = round_up(options.imgsz, USUAL_STRIDE)
     with reader.reading_ahead((side, side)):
         from utils.evaluation.outputs import print_table, save_validation
-        from utils.evaluation.predictions import clear_labels, write_coco_results, write_labels
+        from utils.evaluation.predictions import protect_labels, write_coco_results, write_labels
 
         runtime = _load(options, options.weights, dataset)
-    folder = _run_folder(options, dataset)
+    if (side := _side(runtime, options.imgsz)) != options.imgsz and "imgsz" in options.model_fields_set:
+        reason = "takes one size" if runtime.input_size else f"needs a multiple of {runtime.stride}"
+        warn(f"The model {reason}, so --imgsz is {side}")
+    folder = new_run_folder(options.project, options.name, options.exist_ok)
     if as_labels := options.save_txt or options.save_conf:
-        clear_labels(folder)
+        protect_labels(folder)
+    _list_skipped(folder, dataset)
 
     validator = _validator(options, dataset, reader, options.imgsz)
     validation = validator(runtime)
@@ -75,11 +79,12 @@ def _series(options: ValOptions, dataset: Dataset, reader: ImageReader, painter:
     runtimes = [_load(options, [weights], dataset) for weights in options.weights]
     if options.task == "study" and any(runtime.input_size for runtime in runtimes):
         raise UserError("--task study changes the image size. Use .pt weights, or export with --dynamic")
-    folder = _run_folder(options, dataset)
+    folder = new_run_folder(options.project, options.name, options.exist_ok)
+    _list_skipped(folder, dataset)
     passes, results = [], []
     for weights, runtime in zip(options.weights, runtimes, strict=True):
         for imgsz in STUDY_SIZES if options.task == "study" else [options.imgsz]:
-            side = max(runtime.input_size or [round_up(imgsz, runtime.stride)])
+            side = _side(runtime, imgsz)
             say(f"{weights} at {side} pixels")
             validation = _validator(options, dataset, reader, imgsz)(runtime)
             passes.append(Pass(weights, side, validation.metrics, validation.times))
@@ -137,11 +142,16 @@ def _validator(options: ValOptions, dataset: Dataset, reader: ImageReader, imgsz
     )
 
 
-def _run_folder(options: ValOptions, dataset: Dataset) -> Path:
-    folder = new_run_folder(options.project, options.name, options.exist_ok)
+def _side(runtime: Runtime, imgsz: int) -> int:
+    """The long side at which `runtime` sees the images."""
+    return max(runtime.input_size or [round_up(imgsz, runtime.stride)])
+
+
+def _list_skipped(folder: Path, dataset: Dataset) -> None:
+    path = folder / "skipped.txt"
+    path.unlink(missing_ok=True)
     if dataset.skipped:
-        (folder / "skipped.txt").write_text("\n".join(dataset.skipped) + "\n", "utf-8", "backslashreplace")
-    return folder
+        path.write_text("\n".join(dataset.skipped) + "\n", "utf-8", "backslashreplace")
 
 
 def _result(validation: Validation) -> Result:
