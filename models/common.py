@@ -94,25 +94,28 @@ class Focus(nn.Module):
         return self.conv(torch.cat([x[:, :, row::2, column::2] for column in (0, 1) for row in (0, 1)], 1))
 
 
-class Bottleneck(nn.Module):
-    """A 1x1 and a 3x3 Conv, plus the input where the widths agree."""
-
-    def __init__(
-        self, c_in: int, c_out: int, shortcut: bool = True, groups: PositiveInt = 1, expansion: Expansion = 0.5
-    ) -> None:
+class _ConvPair(nn.Module):
+    def __init__(self, first: Conv, second: Conv, residual: bool) -> None:
         super().__init__()
-        hidden = int(c_out * expansion)
-        self.cv1 = Conv(c_in, hidden)
-        self.cv2 = Conv(hidden, c_out, 3, groups=groups)
-        self.residual = shortcut and c_in == c_out
+        self.cv1, self.cv2, self.residual = first, second, residual
 
     def forward(self, x: Tensor) -> Tensor:
         branch = self.cv2(self.cv1(x))
         return x + branch if self.residual else branch
 
 
-class CrossConv(Bottleneck):
-    """A Bottleneck of a 1 x k and a k x 1 Conv."""
+class Bottleneck(_ConvPair):
+    """A 1x1 and a 3x3 Conv, plus the input where the widths agree."""
+
+    def __init__(
+        self, c_in: int, c_out: int, shortcut: bool = True, groups: PositiveInt = 1, expansion: Expansion = 0.5
+    ) -> None:
+        hidden = int(c_out * expansion)
+        super().__init__(Conv(c_in, hidden), Conv(hidden, c_out, 3, groups=groups), shortcut and c_in == c_out)
+
+
+class CrossConv(_ConvPair):
+    """A 1 x k and a k x 1 Conv."""
 
     def __init__(
         self,
@@ -124,10 +127,10 @@ class CrossConv(Bottleneck):
         expansion: Expansion = 1.0,
         shortcut: bool = False,
     ) -> None:
-        super().__init__(c_in, c_out, shortcut)
         hidden = int(c_out * expansion)
-        self.cv1 = Conv(c_in, hidden, (1, kernel), (1, stride))
-        self.cv2 = Conv(hidden, c_out, (kernel, 1), (stride, 1), groups=groups)
+        across = Conv(c_in, hidden, (1, kernel), (1, stride))
+        down = Conv(hidden, c_out, (kernel, 1), (stride, 1), groups=groups)
+        super().__init__(across, down, shortcut and c_in == c_out)
 
 
 def _bottlenecks(width: int, repeats: int, shortcut: bool, groups: int) -> nn.Sequential:

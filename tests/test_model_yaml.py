@@ -1,0 +1,119 @@
+"""Model YAML as people save it, and what is refused."""
+
+import pytest
+import torch
+
+from models.yolo import Model
+from tests.model_support import around
+from utils.errors import UserError
+
+CLEAN = """\
+# Größe: small
+nc: 2
+depth_multiple: 0.5
+width_multiple: 0.25
+anchors:
+  - [10, 13, 16, 30]
+backbone:
+  [[-1, 1, Conv, [64, 6, 2, 2]],
+   [-1, 4, C3, [64, False, 1, 0.5]],
+   [-1, 1, Conv, [64, [3, 3], 2, None]],
+  ]
+head:
+  - [-1, 1, nn.Upsample, [None, 2, 'nearest']]
+  - [[-1], 1, Detect, [nc, anchors]]
+"""
+
+FORMS = {
+    "windows": CLEAN.replace("\n", "\r\n").encode(),
+    "bom": CLEAN.encode("utf-8-sig"),
+    "powershell": CLEAN.replace("\n", "\r\n").encode("utf-16"),
+    "exponents": CLEAN.replace("0.25", "25e-2").replace("0.5", "5e-1").replace("10,", "1e1,").encode(),
+    "lower case": CLEAN.replace("False", "false").replace("None", "null").encode(),
+    "quoted": CLEAN.replace("nc: 2", "nc: '2'").replace("0.25", '"0.25"').encode(),
+    "a key of the user's": (CLEAN + "comment: for the drone\n").encode(),
+}
+
+
+def built(path, content):
+    path.write_bytes(content)
+    torch.manual_seed(0)
+    return Model(path)
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_each_way_of_saving_gives_the_same_model(tmp_path, form):
+    clean, other = built(tmp_path / "clean.yaml", CLEAN.encode()), built(tmp_path / "other.yaml", FORMS[form])
+    assert (len(clean.model[1].m), clean.model[0].conv.out_channels, clean.head.no) == (2, 16, 7)
+    assert repr(other) == repr(clean)
+    torch.testing.assert_close(other.state_dict(), clean.state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ("[64, 6, 2, 2]", '["CODE", 6]'),
+        ("[64, 6, 2, 2]", '[64, "CODE"]'),
+        ("[64, 6, 2, 2]", '[64, 6, 2, 2, 1, "CODE"]'),
+        ("C3", '"CODE"'),
+        ("nc: 2", 'nc: 2\nactivation: "CODE"'),
+        ("nc: 2", 'nc: !!python/object/apply:eval ["CODE"]'),
+    ],
+)
+def test_code_is_refused_and_not_run(tmp_path, monkeypatch, old, new):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(UserError, match=r"^\S*model\.yaml.*$"):
+        built(tmp_path / "model.yaml", CLEAN.replace(old, new.replace("CODE", "open('ran', 'w')")).encode())
+    assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize(
+    ("architecture", "message"),
+    [
+        (around([-1, 1, "SPFF", [16]]), r"layer 2 \(SPFF\): unknown module. Did you mean 'SPPF'"),
+        (around([-1, 1, "Swin", [16]]), "unknown module. Valid: Conv, "),
+        (around([5, 1, "Conv", [16]]), "'from' is 5, which is no earlier layer"),
+        (around([-1, 1, "Conv"]), r"row 3 of backbone is not \[from, repeats"),
+        (around([-1, 1, "Conv", []]), "first argument is the number of output channels"),
+        (around([-1, 1, "SPPF", [16, 5, 5]]), "layer 2 .*too many"),
+        (around([-1, 1, "Conv", [16, 3, 1, None, 5]]), "layer 2 .*divisible by groups"),
+        (around([[-1, 0], 1, "Concat", [1]]), r"layer 2 \(Concat\): Sizes of tensors must match"),
+        (around([-1, 1, "Conv", [16, 3, 3]]), "stride would be 12"),
+        (around([-1, 1, "Conv", [16, 2, 1]]), "3x3 cells, where its arguments imply 16 of 2x2"),
+        (around(anchors=[[1, 2], [3, 4]]), "reads 1 layers, but anchors has 2 levels"),
+        (around(anchors=[[1, 2, 3]]), "width, height pairs"),
+        (around(anchors=[[0, 2]]), "positive sizes"),
+        (around(head=[[[-1], 1, "Segment", ["nc", "anchors", 32, 256]]]), "the last row must be"),
+        (around(activaton="nn.ReLU()"), "Did you mean 'activation'"),
+        (around(nc=0), "nc: "),
+        (around(ch=1), "ch is 1, but the images have 3"),
+    ],
+)
+def test_a_fault_is_named_in_one_line(architecture, message):
+    with pytest.raises(UserError, match=message) as refusal:
+        Model(architecture)
+    assert "\n" not in str(refusal.value)
+
+
+@pytest.mark.parametrize(
+    ("architecture", "message"),
+    [
+        (around(nc=10**9), "100000"),
+        (around(anchors=10**5), "from 1 to 64"),
+        (around(width_multiple=1e6), "width_multiple"),
+        (around([-1, 10**9, "C3", [16]]), "1 to 1,000 repeats"),
+        (around([-1, 999, "C3", [16]], depth_multiple=100), "at most 1,000 blocks"),
+        (around([-1, 1, "Conv", [16, 10_001]]), "kernel: .* 63"),
+        (around([-1, 1, "Conv", [20_000, 1, 32]]), "1 to 16,384"),
+        (around([-1, 1, "nn.Upsample", [None, 4]], [-1, 1, "Conv", [4096]]), "2,048 values for an image pixel"),
+        (around([-1, 1, "Conv", [8192, 1, 8]], [-1, 1, "Conv", [8192, 63]]), "the limit is 1,000,000,000"),
+    ],
+)
+def test_a_model_past_a_limit_is_refused(architecture, message):
+    with pytest.raises(UserError, match=message):
+        Model(architecture)
+
+
+def test_a_missing_file_gets_the_nearest_bundled_name():
+    with pytest.raises(UserError, match=r"Did you mean 'yolov3-tiny\.yaml'"):
+        Model("yolov3_tiny.yaml")
