@@ -84,6 +84,7 @@ def unpack(archive: Path, folder: Path) -> None:
         tempfile.TemporaryDirectory(prefix=".unpacking-", dir=folder) as staging,
     ):
         try:
+            _check_entries(archive)
             _extract(archive, Path(staging))
         except (zipfile.BadZipFile, tarfile.TarError, EOFError, zlib.error, lzma.LZMAError, RuntimeError) as error:
             reason = str(error).partition("\n")[0].rstrip(":")
@@ -97,15 +98,25 @@ def check_expansion(archive: Path, unpacked_bytes: int, packed_bytes: int) -> No
         raise UserError(f"{archive} unpacks to more than {limit:,} bytes, the limit for an archive of its size")
 
 
-def _extract(archive: Path, folder: Path) -> None:
+def _check_entries(archive: Path) -> None:
+    """From the headers alone, so that a refusal comes before anything is written."""
     unpacked, packed = 0, archive.stat().st_size
     for entry in _entries(archive):
         unpacked += entry.size + ENTRY_BYTES
         check_expansion(archive, unpacked, packed)
-        name = PureWindowsPath(entry.name)  # knows both separators, and drives
-        if name.anchor or any(part == ".." or ":" in part for part in name.parts):
-            raise UserError(f"{archive}: the entry {entry.name!r:.100} would leave the folder")
-        target = folder.joinpath(*name.parts)
+        _parts(entry, archive)
+
+
+def _parts(entry: _Entry, archive: Path) -> tuple[str, ...]:
+    name = PureWindowsPath(entry.name)  # knows both separators, and drives
+    if name.anchor or any(part == ".." or ":" in part for part in name.parts):
+        raise UserError(f"{archive}: the entry {entry.name!r:.100} would leave the folder")
+    return name.parts
+
+
+def _extract(archive: Path, folder: Path) -> None:
+    for entry in _entries(archive):
+        target = folder.joinpath(*_parts(entry, archive))
         (target.parent if entry.open else target).mkdir(parents=True, exist_ok=True)
         if entry.open and (content := entry.open()):  # both libraries stop reading at the declared size
             with content, target.open("wb") as file:

@@ -15,6 +15,7 @@ from utils.yaml_file import MAX_DEPTH, MAX_VALUES
 
 FORMAT = "yolov5-iou"
 VERSION = 1
+MAX_CHARACTERS = 1 << 24  # of text in one part, counted at each reference to it
 
 _FIELDS: dict[str, Any] = {
     "architecture": dict,
@@ -80,7 +81,7 @@ def _is_dense(tensor: Any) -> bool:
 
 def _is_plain(value: Any) -> bool:
     """Whether YAML could hold `value` within its limits. Like aliases there, a pickle's references can nest."""
-    layer, count = [value], 0
+    layer, count, characters = [value], 0, 0
     for _ in range(MAX_DEPTH):
         inner: list[Any] = []
         for item in layer:
@@ -88,9 +89,11 @@ def _is_plain(value: Any) -> bool:
                 inner += [*item, *item.values()]
             elif isinstance(item, list | tuple):
                 inner += item
-            elif not isinstance(item, str | int | float | None):
+            elif isinstance(item, str):
+                characters += len(item)
+            elif not isinstance(item, int | float | None):
                 return False
-            if count + len(inner) > MAX_VALUES:
+            if count + len(inner) > MAX_VALUES or characters > MAX_CHARACTERS:
                 return False
         layer, count = inner, count + len(inner)
     return not layer

@@ -1,0 +1,267 @@
+"""Our checkpoints and YOLOv5's: what opens, what is refused, and what a new model takes over."""
+
+import argparse
+import errno
+import json
+import math
+import os
+import pathlib
+import zipfile
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import train
+import val
+from models.common import Conv
+from models.yolo import Model
+from tests.model_support import REFERENCE, around, as_checkpoint, lively_model, pictures, saved, two_levels
+from tests.training_support import results, tiny_setup, train_in
+from utils.checkpoints.format import VERSION, save_checkpoint
+from utils.checkpoints.loading import build_model, load_checkpoint
+from utils.checkpoints.transfer import transfer_weights
+from utils.errors import UserError
+from utils.files import new_run_folder
+from utils.hyp import Hyp
+from utils.options.train import TrainOptions
+
+PETS = ["cat", "dog", "bird"]
+
+
+class Call:
+    """Pickles as a call of `function`."""
+
+    def __init__(self, function, *arguments):
+        self.call = function, arguments
+
+    def __reduce__(self):
+        return self.call
+
+
+def pickled(model):
+    """`model` as YOLOv5 saves one: whole, with classes from `models`, and without our buffer of strides."""
+    del model.head.stride
+    return model
+
+
+def refusal(path):
+    with pytest.raises(UserError) as error:
+        build_model(load_checkpoint(path))
+    assert str(path) in str(error.value)
+    assert "\n" not in str(error.value)
+    return str(error.value)
+
+
+@pytest.fixture
+def model():
+    return lively_model(two_levels(), PETS)
+
+
+@pytest.fixture(scope="module")
+def run_options(tmp_path_factory):
+    return tiny_setup(tmp_path_factory.mktemp("setup"), images=4)
+
+
+def test_a_checkpoint_comes_back_as_it_was_saved(model, tmp_path):
+    model.names = ["고양이", "007", "=SUM(A1)"]
+    training = {"step": 7, "momentum": [torch.arange(3.0)]}
+    original = replace(as_checkpoint(model), hyp={"iou_type": "eiou"}, options={"imgsz": 64}, training=training)
+    save_checkpoint(original, path := tmp_path / "가중치 1.pt")
+
+    reopened = load_checkpoint(path)
+    assert replace(reopened, weights=None, training=None) == replace(original, weights=None, training=None)
+    torch.testing.assert_close([reopened.weights, reopened.training], [original.weights, training], rtol=0, atol=0)
+    assert torch.equal(build_model(reopened)(pictures())[0], model(pictures())[0])
+    assert torch.load(path, weights_only=True)["version"] == VERSION  # with none of our classes
+
+
+@pytest.mark.parametrize(
+    ("name", "last_row"),
+    [
+        ("best", [24.02434, 21.45664, 23.44853, 49.29410, 0.003549265, 0.2511654, 0.2457666, 0.1662252]),
+        ("last", [24.18911, 21.42638, 22.05626, 47.36144, 0.003513411, 0.2600042, 0.2497039, 0.1580060]),
+    ],
+)
+def test_files_of_the_first_format_open_whole(name, last_row):
+    """Two epochs of `two_levels` on shapes. Users have such files: if this fails, mend the reader, not the files."""
+    checkpoint = load_checkpoint(REFERENCE / f"format-1-{name}.pt")
+    model = build_model(checkpoint)
+    assert model.names == ["ellipse", "rectangle", "triangle"]
+    assert Hyp.from_values(checkpoint.hyp).iou_type == "ciou"
+    assert TrainOptions.from_keywords(checkpoint.options).imgsz == 64
+    decoded, _ = model(torch.linspace(0, 1, 3 * 32 * 32).view(1, 3, 32, 32))
+    assert decoded[0, -1].tolist() == pytest.approx(last_row, rel=1e-4)
+    assert (checkpoint.training is None) == (name == "best")
+
+
+def test_a_run_of_the_first_format_resumes(tmp_path):
+    (tmp_path / "exp/weights").mkdir(parents=True)
+    for name in "best.pt", "last.pt":
+        (tmp_path / "exp/weights" / name).write_bytes((REFERENCE / f"format-1-{name}").read_bytes())
+    train.run(resume=tmp_path / "exp", data=tiny_setup(tmp_path)["data"], epochs=3)
+    assert [row["epoch"] for row in results(tmp_path / "exp")] == [0, 1, 2]
+
+
+def test_a_full_disk_leaves_the_previous_file(model, tmp_path, monkeypatch):
+    path = saved(model, tmp_path / "last.pt")
+    before = path.read_bytes()
+
+    def fill_up(self, content):
+        with self.open("wb") as file:
+            file.write(content[:1000])
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    monkeypatch.setattr(pathlib.Path, "write_bytes", fill_up)
+    with pytest.raises(UserError, match=r"last\.pt: No space left"):
+        saved(lively_model(two_levels(), seed=1), path)
+    assert list(tmp_path.iterdir()) == [path]
+    assert path.read_bytes() == before
+
+
+def test_what_could_not_be_opened_is_not_saved(model, tmp_path):
+    with pytest.raises(TypeError, match="numpy"):
+        save_checkpoint(replace(as_checkpoint(model), training={"best": np.float64(1)}), tmp_path / "last.pt")
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"version": VERSION + 1}, "Upgrade yolov5-iou"),
+        ({"names": ["cat"]}, "1 class names, but nc is 3"),
+        ({"weights": None}, "'weights' is missing"),
+        ({"weights": {"model.0.conv.weight": 1}}, "not all ordinary tensors"),
+        ({"architecture": around()}, "its weights do not fit its layers"),
+        ({"architecture": around([-1, 1, "Conv", [16, "print(1)"]])}, "kernel: "),
+        ({"architecture": around([-1, 999, "C3", [16]], depth_multiple=100)}, "at most 1,000 blocks"),
+        ({"names": [[[0] * 1000] * 1000] * 3}, "too large"),
+        ({"names": [["x" * 10_000] * 10_000] * 3}, "too large"),
+    ],
+)
+def test_a_faulty_part_is_named(model, tmp_path, change, message):
+    path = saved(model, tmp_path / "changed.pt")
+    torch.save(torch.load(path) | change, path)
+    assert message in refusal(path)
+
+
+@pytest.mark.parametrize("share", [0, 0.01, 0.5, 0.999])
+def test_a_truncated_file_is_refused(model, tmp_path, share):
+    path = saved(model, tmp_path / "cut.pt")
+    os.truncate(path, int(share * path.stat().st_size))
+    assert "cut short" in refusal(path)
+
+
+@pytest.mark.parametrize("zipped", [True, False])
+def test_code_in_a_file_is_not_run(model, tmp_path, zipped):
+    content = {"model": pickled(model), "extra": Call(os.mkdir, str(tmp_path / "ran"))}
+    torch.save(content, path := tmp_path / "code.pt", _use_new_zipfile_serialization=zipped)
+    assert ("mkdir" if zipped else "no checkpoint") in refusal(path)
+    assert not (tmp_path / "ran").exists()
+
+
+def test_a_function_of_ours_in_a_file_is_not_run(model, tmp_path):
+    torch.save({"model": pickled(model), "extra": Call(new_run_folder, tmp_path, "ran")}, tmp_path / "code.pt")
+    assert load_checkpoint(tmp_path / "code.pt").names == PETS
+    assert not (tmp_path / "ran").exists()
+
+
+def test_a_file_that_expands_too_far_is_refused(tmp_path):
+    with zipfile.ZipFile(path := tmp_path / "bomb.pt", "w", zipfile.ZIP_DEFLATED) as archive:
+        archive.writestr("archive/data/0", bytes(65 << 20))
+    assert "unpacks to more than" in refusal(path)
+
+
+def test_a_bare_state_dict_is_refused(model, tmp_path):
+    torch.save(model.state_dict(), tmp_path / "state.pt")
+    assert "holds no detection model" in refusal(tmp_path / "state.pt")
+
+
+def test_missing_weights_get_a_hint(tmp_path):
+    assert "Did you mean 'yolov5s.pt'" in refusal("yolo5s.pt")
+    assert "is a folder" in refusal(tmp_path)
+
+
+@pytest.mark.parametrize("kind", [pathlib.WindowsPath, pathlib.PosixPath, pathlib.PureWindowsPath])
+@pytest.mark.parametrize("module", [b"pathlib", b"pathlib._local"])  # the second is Python 3.13's
+def test_paths_of_any_system_do_not_matter(model, tmp_path, kind, module):
+    options = argparse.Namespace(save_dir=Call(kind, "C:\\", "runs"))
+    torch.save({"model": pickled(model), "opt": options, "best_fitness": np.array([0.5])}, tmp_path / "first.pt")
+    with zipfile.ZipFile(tmp_path / "first.pt") as first, zipfile.ZipFile(tmp_path / "second.pt", "w") as second:
+        for name in first.namelist():
+            second.writestr(name, first.read(name).replace(b"%b\n" % kind.__module__.encode(), module + b"\n"))
+    torch.testing.assert_close(load_checkpoint(tmp_path / "second.pt").weights, model.state_dict())
+
+
+def test_the_ema_and_v7s_numbered_names_are_taken(model, tmp_path):
+    average = pickled(lively_model(two_levels(), seed=1))
+    average.names = {1: "dog", 0: "cat", 2: "bird"}
+    torch.save({"model": pickled(model), "ema": average}, tmp_path / "last.pt")
+    checkpoint = load_checkpoint(tmp_path / "last.pt")
+    assert checkpoint.names == PETS
+    torch.testing.assert_close(checkpoint.weights, average.state_dict(), rtol=0, atol=0)
+
+
+def test_anchors_and_an_activation_that_the_yaml_does_not_say_are_kept(model, tmp_path):
+    for block in (module for module in model.modules() if isinstance(module, Conv)):
+        block.act = nn.LeakyReLU(0.1)
+    model.head.anchors *= 2
+    expected = model(pictures())[0]
+    torch.save({"model": pickled(model)}, path := tmp_path / "edited.pt")
+    assert torch.equal(build_model(load_checkpoint(path))(pictures())[0], expected)
+
+    model.model[0].act = nn.ReLU()
+    torch.save({"model": model}, path)
+    assert "which its model YAML does not say" in refusal(path)
+
+
+@pytest.mark.parametrize("release", ["v6.1", "v7"])
+def test_yolov5s_unfinished_runs_validate_and_fine_tune(shared, run_options, tmp_path, release):
+    weights = shared(f"weights/tiny-{release}-unfinished.pt")
+    val.run(data=run_options["data"], weights=weights, imgsz=64, noplots=True, project=tmp_path, name="val")
+    assert json.loads((tmp_path / "val/metrics.json").read_text())["images"] == 8
+
+    folder = train_in(tmp_path / "tuned", run_options, weights=weights, cfg="", epochs=1, freeze=1)
+    assert math.isfinite(results(folder)[0]["train/box_loss"])
+    start, end = (load_checkpoint(path).weights for path in (weights, folder / "weights/best.pt"))
+    torch.testing.assert_close(end["model.0.conv.weight"], start["model.0.conv.weight"], check_dtype=False)
+
+
+def transferred(model, names, architecture=None, keep_anchors=False):
+    new = Model(architecture or model.yaml, nc=len(names)).eval()
+    new.names = names
+    return new, transfer_weights(new, as_checkpoint(model), keep_anchors=keep_anchors)
+
+
+@pytest.mark.parametrize(
+    ("names", "old_of_new"),
+    [
+        (["Bird", "fish", "cat", "frog"], {0: 2, 2: 0}),
+        (["dog"], {0: 1}),
+        (["car", "bus"], {}),
+        (["dog", "cat", "bird"], {0: 1, 1: 0, 2: 2}),
+        (["Katze", "Hund", "Vogel"], {0: 0, 1: 1, 2: 2}),
+    ],
+)
+def test_other_classes_keep_boxes_objectness_and_the_classes_in_common(model, names, old_of_new):
+    new, summary = transferred(model, names)
+    before, after = model(pictures())[0], new(pictures())[0]
+    torch.testing.assert_close(after[..., :5], before[..., :5])
+    same = {(i, j) for i in range(len(names)) for j in range(3) if after[..., 5 + i].allclose(before[..., 5 + j])}
+    assert same == set(old_of_new.items())
+    assert summary.endswith(f"{len(old_of_new)} of {len(names)} classes")
+
+
+def test_another_architecture_takes_what_fits(model):
+    new, summary = transferred(model, PETS, around([-1, 1, "Conv", [24]]))
+    assert torch.equal(new.model[1].conv.weight, model.model[1].conv.weight)
+    assert summary.endswith("the head starts anew")
+
+
+@pytest.mark.parametrize("keep", [False, True])
+def test_the_checkpoints_anchors_win_unless_told_otherwise(model, keep):
+    listed = model.head.anchors.clone()
+    model.head.anchors *= 2
+    assert torch.equal(transferred(model, PETS, keep_anchors=keep)[0].head.anchors, listed if keep else 2 * listed)
