@@ -117,7 +117,7 @@ def test_the_content_decides_and_not_the_suffix(tmp_path, kind):
 NOISE = np.random.default_rng(0).integers(256, size=(96, 96, 3), dtype=np.uint8)
 
 
-@pytest.mark.parametrize("tail", [b"\0", b"\xff", b"a video clip \xff\xd9 and more"])
+@pytest.mark.parametrize("tail", [b"\0", b"\xff", b"a video clip \xff\xd9 and more", b"a clip \xff\xda\0\0"])
 @pytest.mark.parametrize("progressive", [False, True])
 def test_bytes_after_the_end_of_a_jpeg_change_nothing(tmp_path, tail, progressive):
     framed = np.pad(NOISE, [(32, 32), (32, 32), (0, 0)], constant_values=128)  # as gray as a missing part would be
@@ -127,8 +127,17 @@ def test_bytes_after_the_end_of_a_jpeg_change_nothing(tmp_path, tail, progressiv
     assert path.read_bytes() == content + tail
 
 
+@pytest.mark.parametrize("progressive", [False, True])
+def test_a_jpeg_that_lacks_only_its_end_marker_is_whole(tmp_path, progressive):
+    content = jpeg(NOISE, progressive=progressive)
+    (path := tmp_path / "a.jpg").write_bytes(content[:-2])
+    assert difference(read_image(path), np.array(Image.open(io.BytesIO(content)))) < 0.1
+
+
 @pytest.mark.parametrize(
-    ("progressive", "tail"), [(False, b""), (True, b""), (False, bytes(3000)), (False, b"\xff\xd9")], ids=range(4)
+    ("progressive", "tail"),
+    [(False, b""), (True, b""), (False, bytes(3000)), (True, bytes(3000)), (False, b"\xff\xd9")],
+    ids=range(5),
 )
 @pytest.mark.parametrize("at_least", [None, (24, 24)])
 def test_a_truncated_jpeg_is_reported(tmp_path, progressive, tail, at_least):
@@ -139,9 +148,10 @@ def test_a_truncated_jpeg_is_reported(tmp_path, progressive, tail, at_least):
         read_image(path, at_least, (96, 96))
 
 
-@pytest.mark.filterwarnings("ignore::UserWarning")  # Pillow's, about the metadata
+@pytest.mark.filterwarnings("ignore::UserWarning", "ignore::PIL.Image.DecompressionBombWarning")  # about the metadata
 @pytest.mark.parametrize("suffix", ["jpg", "png", "bmp", "tiff", "webp", "avif"])
-def test_damage_gives_an_image_or_our_error(tmp_path, suffix):
+def test_damage_gives_an_image_or_our_error(tmp_path, monkeypatch, suffix):
+    monkeypatch.setattr(images, "MAX_PIXELS", 10**6)  # a damaged header may claim any size
     Image.fromarray(NOISE[:24, :24]).save(path := tmp_path / f"a.{suffix}")
     sound, random = path.read_bytes(), np.random.default_rng(0)
     for length in (0, 2, 20, len(sound) // 2):
@@ -196,7 +206,7 @@ def test_a_reduced_jpeg_is_upright_and_no_smaller_than_asked(tmp_path, at_least,
     assert difference(read_image(path, at_least), cv2.resize(UPRIGHT, shape[::-1], interpolation=cv2.INTER_AREA)) < 3
 
 
-@pytest.mark.parametrize("size", [(1200, 1600), (1203, 1601)])
+@pytest.mark.parametrize("size", [(1200, 1600), (1204, 1602), (1203, 1601)])
 def test_reduced_decoding_is_within_three_levels_of_shrinking_the_whole(tmp_path, shared, size):
     photo = read_image(shared("datasets/coco128/images/train2017/000000000009.jpg"))
     write_image(path := tmp_path / "a.jpg", cv2.resize(photo, size[::-1], interpolation=cv2.INTER_CUBIC))
@@ -204,7 +214,7 @@ def test_reduced_decoding_is_within_three_levels_of_shrinking_the_whole(tmp_path
     for factor in (2, 4, 8):
         target = size[0] // factor, size[1] // factor
         reduced = read_image(path, target)
-        assert reduced.shape[0] - target[0] in (0, 1)
+        assert reduced.shape[0] * size[1] == reduced.shape[1] * size[0]
         shrunk = [cv2.resize(image, target[::-1], interpolation=cv2.INTER_AREA) for image in (whole, reduced)]
         assert difference(*shrunk) < 3
 

@@ -1,7 +1,6 @@
 """The one rule for finding and decoding images: upright by EXIF, alpha dropped, RGB uint8 (height, width, 3)."""
 
 import io
-import math
 import struct
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -23,7 +22,7 @@ _OTHER_FORMATS = ("PNG", "BMP", "GIF", "TIFF", "WEBP", "AVIF")  # not all of Pil
 _JPEG_START, _JPEG_END = b"\xff\xd8\xff", b"\xff\xd9"
 _REDUCTIONS = {8: cv2.IMREAD_REDUCED_GRAYSCALE_8, 4: cv2.IMREAD_REDUCED_GRAYSCALE_4, 2: cv2.IMREAD_REDUCED_GRAYSCALE_2}
 _SENSOR_BITS = (8, 10, 12, 14, 16)
-_DECODING_ERRORS = (OSError, SyntaxError, ValueError, EOFError, TypeError, struct.error, cv2.error)
+_DECODING_ERRORS = (OSError, SyntaxError, ValueError, EOFError, TypeError, RuntimeError, struct.error, cv2.error)
 
 # EXIF orientation: whether to swap the axes, and then the steps along rows and columns.
 _ORIENTATIONS = {
@@ -54,8 +53,8 @@ def read_image(
 ) -> np.ndarray:
     """Decode a file by its content, whatever its suffix.
 
-    With `at_least`, a JPEG comes at 1/2, 1/4 or 1/8 of its size where that is no smaller. `size` is the result of an
-    earlier `image_size`, which spares reading the header again.
+    With `at_least`, a JPEG comes at 1/2, 1/4 or 1/8 of its size where that is exact and no smaller. `size` is the
+    result of an earlier `image_size`, which spares reading the header again.
     """
     with _reporting(path), open(path, "rb") as file:  # noqa: PTH123
         size = size or _upright_size(_open(file))
@@ -144,28 +143,38 @@ def _checked(image: np.ndarray, size: tuple[int, int]) -> np.ndarray:
 
 def _decode_jpeg(content: bytes, size: tuple[int, int], at_least: tuple[int, int]) -> np.ndarray:
     height, width = size
-    factor = next((n for n in _REDUCTIONS if height >= n * at_least[0] and width >= n * at_least[1]), 1)
+    # A side that does not divide is padded, which would shift the picture against its labels by up to a pixel.
+    exact = (n for n in _REDUCTIONS if height % n == width % n == 0)
+    factor = next((n for n in exact if height >= n * at_least[0] and width >= n * at_least[1]), 1)
     # Despite their names the reduction flags hold only the scale, and combine with any colour order.
-    image = cv2.imdecode(np.frombuffer(content, np.uint8), cv2.IMREAD_COLOR_RGB | _REDUCTIONS.get(factor, 0))
-    if image is None or (_has_gray_corner(image) and _ends_early(content)):
+    flags = cv2.IMREAD_COLOR_RGB | _REDUCTIONS.get(factor, 0)
+    image = cv2.imdecode(np.frombuffer(content, np.uint8), flags)
+    if image is None and not _lacks_data(body := content.rstrip(b"\0")):  # some cameras leave out the end marker
+        content = body + _JPEG_END
+        image = cv2.imdecode(np.frombuffer(content, np.uint8), flags)
+    if image is None or _is_cut_short(content, image):
         raise ValueError("the JPEG is truncated or damaged")
-    if image.shape[:2] == (math.ceil(height / factor), math.ceil(width / factor)):
+    if image.shape[:2] == (height // factor, width // factor):
         return image
     return _checked(_from_pillow(_open(io.BytesIO(content))), size)  # OpenCV overlooks some unusual EXIF blocks
 
 
-def _has_gray_corner(image: np.ndarray) -> bool:
-    """Where the end marker comes too soon, libjpeg reports success and leaves the rest exactly mid-gray."""
-    return any(image[row, column].tolist() == [128] * 3 for row in (0, -1) for column in (0, -1))
+def _is_cut_short(content: bytes, image: np.ndarray) -> bool:
+    """libjpeg takes the zeros of an unfinished copy for data, and after an early end marker leaves the rest gray."""
+    body = content.rstrip(b"\0")
+    if len(body) < len(content) and not body.endswith(_JPEG_END):
+        return _lacks_data(body)
+    has_gray_corner = any(image[row, column].tolist() == [128] * 3 for row in (0, -1) for column in (0, -1))
+    return has_gray_corner and _lacks_data(content[: content.rfind(_JPEG_END)])
 
 
-def _ends_early(content: bytes) -> bool:
+def _lacks_data(body: bytes) -> bool:
     """Bytes slipped in before the end marker change the pixels only if the decoder was still short of data."""
-    body = content[: content.rfind(_JPEG_END)]
     pixels = []
     for filler in (b"", b"\x55" * 256):
         picture = JpegImageFile(io.BytesIO(body + filler + _JPEG_END))
-        picture.draft("L", (1, 1))
+        if not picture.info.get("progressive"):  # whose last bytes hold the finest detail
+            picture.draft("L", (1, 1))
         pixels.append(picture.tobytes())
     return pixels[0] != pixels[1]
 
