@@ -1,10 +1,12 @@
 """Generated and downloaded datasets. Downloads come from a server on the loopback interface."""
 
+import re
 import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 
 import cv2
 import numpy as np
@@ -114,12 +116,32 @@ def test_a_copy_where_v61_keeps_it_is_used(tmp_path, store, served):
     assert not store.exists()
 
 
-def test_a_failed_download_says_what_to_do(store, served):
+def test_a_failed_download_says_where_to_put_the_archive(tmp_path, store, served):
     message = refusal(served)
-    for part in ("/coco128.zip", str(store / "coco128/images/train2017"), "--data shapes.yaml"):
-        assert part in message
-    assert ".coco128." not in message  # the scratch folder is no place to put anything
+    assert read_yaml(served)["download"] in message
+    assert "--data shapes.yaml" in message
     assert visible(store) == []
+
+    [place] = re.findall(rf"{re.escape(str(store))}\S+\.zip", message)
+    shutil.move(publish(tmp_path), place)
+    assert len(load(served)) == 1
+    assert Path(place).exists()
+
+
+def test_descriptions_of_one_name_do_not_share_a_download(tmp_path, served):
+    address = read_yaml(served)["download"]
+    for number in (0, 1):
+        publish(tmp_path, files=FILES | {"labels/train2017/1.txt": f"{number}{ROW[1:]}"})
+        text = f"val: images/train2017\nnc: 2\ndownload: {address}?version={number}"
+        assert load(write(tmp_path / str(number), {"data.yaml": text})).classes.tolist() == [number]
+
+
+@pytest.mark.parametrize("path", ["TMP/elsewhere", "../../elsewhere", "a/../../elsewhere"])
+def test_a_download_stays_in_the_datasets_folder(tmp_path, store, served, path):
+    publish(tmp_path)
+    write_yaml(served, read_yaml(served) | {"path": path.replace("TMP", str(tmp_path))})
+    assert Path(load(served).files[0]).is_relative_to(store)
+    assert visible(tmp_path) == ["clone", "packed", "served", "store"]
 
 
 def test_the_wrong_archive_leaves_nothing(tmp_path, store, served):

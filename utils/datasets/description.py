@@ -14,7 +14,7 @@ from utils.yaml_file import find_yaml, read_yaml
 SPLITS = ("train", "val", "test")
 MAX_CLASSES = 100_000
 
-_NOTHING = (None, "", "~", "null", "Null", "NULL", "None", [])
+_NOTHING: tuple[object, ...] = (None, "", "~", "null", "Null", "NULL", "None", [])
 
 
 class Source(NamedTuple):
@@ -45,7 +45,7 @@ class Description:
         return [entry for split in splits for source in self.splits.get(split, ()) for entry in source if entry]
 
     def locator(self) -> Locator:
-        return Locator(self.file, self.root, self.entries(), fetched=bool(self.download), generated=bool(self.generate))
+        return Locator(self.file, self.root, self.entries(), urls=self.download, generated=bool(self.generate))
 
     def class_names(self, open_coco: Callable[[Path], CocoFile] = CocoFile) -> list[str]:
         """`names`; or the categories of all COCO files, so that every command numbers them alike; or numbered names."""

@@ -10,7 +10,7 @@ from filelock import FileLock
 
 from utils.console import say
 from utils.datasets.description import Description
-from utils.datasets.locations import Locator, find_below
+from utils.datasets.locations import Locator, as_path, find_below, short_digest
 from utils.datasets.shapes import generate_shapes
 from utils.errors import UserError
 
@@ -55,16 +55,15 @@ def _fetch(description: Description, entry: str, staged: Path, home: Path) -> Pa
     from utils.downloads import download, unpack
 
     staged.mkdir()
-    for number, url in enumerate(description.download):
-        archive = staged.with_name(f"{number}-{Path(urlsplit(url).path).name}")
+    for url in description.download:
+        archive = home.with_name(f"{short_digest([url])}-{as_path(urlsplit(url).path).name[-80:]}")
+        fetched_by_hand = archive.exists()  # a failed download asks for that
+        download(url, archive)
         try:
-            download(url, archive)
-        except UserError as error:
-            raise UserError(
-                f"{error}\nTo do it by hand, unpack that archive so that {home / entry} exists. "
-                "To try things out without a network, use --data shapes.yaml"
-            ) from None
-        unpack(archive, staged)
+            unpack(archive, staged)
+        finally:
+            if not fetched_by_hand:
+                archive.unlink()
     for root in (staged, *sorted(staged.iterdir())):  # most archives wrap everything in one folder
         if (found := find_below(root, entry)) and found.is_relative_to(staged):
             return root
