@@ -105,6 +105,7 @@ def test_coco_orphans_both_ways(tmp_path):
         (changed("images", file_name="gone.jpg"), "val.json:images[0]: no image 'gone.jpg'"),
         (changed("images", width=100, height=200), "EXIF orientation"),
         (changed("images", width=400, height=200), "for 400x200 pixels, but the image has 200x100"),
+        (changed("categories", name=" "), "categories[0] has no 'name'"),
         (changed("categories", id=3), "categories[1] repeats the id 3"),
         (DOCUMENT | {"annotations": []}, "has no annotations"),
         (DOCUMENT["annotations"], "COCO annotations are an object"),
@@ -161,6 +162,16 @@ def test_voc_regions(tmp_path, xml):
     assert (split.classes.tolist(), split.difficult.tolist()) == ([1, 0], [False, True])
     np.testing.assert_allclose(split.boxes, [[0.1, 0.1, 0.5, 0.6], [0, 0, 1, 1]])
     assert split.objects(0).tolist() == [0]
+
+
+def test_a_class_name_matches_however_its_accents_are_encoded(tmp_path):
+    joined, apart = "caf\u00e9", "cafe\u0301"
+    data = voc(tmp_path, XML.replace("dog", apart), VOC_SPLIT.replace("dog", joined))
+    assert load(data).classes.tolist() == [1, 0]
+    data = coco(tmp_path, changed("categories", name=joined), f"{COCO_SPLIT}names: [cat, {apart}]")
+    dataset = load_dataset(data, ["val"])
+    assert (dataset.names, dataset.category_ids) == (["cat", apart], [3, 18])
+    assert dataset.splits["val"].classes.tolist() == [1, 0]
 
 
 def test_voc_lists_pick_images_by_name(tmp_path):

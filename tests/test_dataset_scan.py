@@ -1,4 +1,6 @@
 import itertools
+import os
+import sys
 import threading
 import unicodedata
 from pathlib import Path
@@ -192,6 +194,21 @@ def test_the_description_of_a_dataset(tmp_path):
     assert ["cat", "2", "2", "1", "1", "0"] in rows
     assert ["dog", "1", "0", "0", "0", "1"] in rows
     assert "Classes without a label in val: 1\n  dog" in text
-    assert "taken as backgrounds: 1\n  /images/train/bare.png" in text
-    assert "Labels of train without an image: 1\n  /labels/train/lost/b.txt" in text
-    assert "Images in both train and val: 1\n  /images/val/copy.jpg = /images/train/a.jpg" in text
+    assert "(backgrounds) in train: 1\n  /images/train/bare.png" in text
+    assert "Labels without an image in train: 1\n  /labels/train/lost/b.txt" in text
+    assert "train and val: 1, so val will score too high\n  /images/val/copy.jpg = /images/train/a.jpg" in text
+
+
+def test_what_splits_share_is_described_once_and_what_is_absent_is_said(tmp_path):
+    text = describe_dataset(load_dataset(one_image(tmp_path), ["train", "val"]))
+    assert text.count("Classes without a label") == 1
+    assert "Classes without a label in train and val: 1\n  dog" in text
+    assert "Labels without an image: none" in text
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems refuse such a name")
+def test_a_file_name_that_is_not_utf8_is_read_and_printable(tmp_path):
+    one_image(tmp_path)
+    dataset = load_dataset(write(tmp_path, {os.fsdecode(b"images/caf\xe9.jpg"): IMAGE}), ["val"])
+    assert len(dataset.splits["val"]) == 2
+    assert b"images/caf" in describe_dataset(dataset).encode()

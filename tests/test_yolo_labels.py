@@ -114,6 +114,12 @@ def test_a_huge_label_file_is_refused_unread(tmp_path):
     assert "at most 16,777,216 bytes" in refusal(data)
 
 
+def test_a_file_of_other_text_is_not_read_to_its_end(tmp_path):
+    one_image(tmp_path)
+    data = write(tmp_path, {"images/b.jpg": IMAGE, "labels/b.txt": "x\n" * 5000})
+    assert "b.txt:1001: more faults follow" in load_dataset(data, ["val"], skip_bad=True).skipped[-1]
+
+
 @pytest.mark.parametrize(("listed", "warning"), [("cat\r\ndog\r\n", ""), ("dog\ncat", "class 0 is 'dog' there")])
 def test_the_class_list_of_labelimg_is_no_label_file(tmp_path, capsys, listed, warning):
     data = one_image(tmp_path)

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from utils.datasets.faults import read_bytes
-from utils.datasets.regions import ClassNames, Labels, Region, check_stated_size, normalised, to_number
+from utils.datasets.regions import ClassNames, Labels, Region, check_stated_size, name_key, normalised, to_number
 from utils.errors import UserError
 
 MAX_BYTES = 4 << 30  # nine times COCO's train2017
@@ -90,7 +90,7 @@ def category_names(files: Iterable[CocoFile]) -> list[str]:
     """The names in all the files, in the order of their ids."""
     categories = [category for file in files for category in file.categories]
     categories.sort(key=lambda category: (isinstance(category.id, str), category.id))
-    return list(dict.fromkeys(category.name for category in categories))
+    return list({name_key(category.name): category.name for category in categories}.values())
 
 
 def category_ids(names: Sequence[str], files: Iterable[CocoFile]) -> list[int]:
@@ -98,10 +98,10 @@ def category_ids(names: Sequence[str], files: Iterable[CocoFile]) -> list[int]:
     ids: dict[str, int] = {}
     for file in files:
         for category in sorted(file.categories, key=lambda category: not category.used):
-            if isinstance(category.id, int) and category.name not in ids:
-                ids[category.name] = category.id
+            if isinstance(category.id, int):
+                ids.setdefault(name_key(category.name), category.id)
     free = max(ids.values(), default=-1) + 1
-    return [ids.get(name, free + index) for index, name in enumerate(names)]
+    return [ids.get(name_key(name), free + index) for index, name in enumerate(names)]
 
 
 def _parse(path: Path) -> dict[str, Any]:
@@ -134,14 +134,14 @@ def _records(document: dict[str, Any], section: str) -> list[dict[str, Any]]:
     return records
 
 
-def _by_id(document: dict[str, Any], section: str, name_key: str) -> dict[Id, dict[str, Any]]:
+def _by_id(document: dict[str, Any], section: str, name_field: str) -> dict[Id, dict[str, Any]]:
     records = {}
     for position, record in enumerate(_records(document, section)):
         id = _id(record, "id", section, position)
         if id in records:
             raise UserError(f"{section}[{position}] repeats the id {id!r}")
-        if not isinstance(record.get(name_key), str | int):
-            raise UserError(f"{section}[{position}] has no '{name_key}'")
+        if not isinstance(name := record.get(name_field), str | int) or not str(name).strip():
+            raise UserError(f"{section}[{position}] has no '{name_field}'")
         records[id] = record
     return records
 

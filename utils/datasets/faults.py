@@ -38,7 +38,8 @@ def listed(lines: Iterable[str], limit: int = FAULTS_SHOWN) -> str:
     """The first lines, indented, and a count of the rest."""
     lines = list(lines)
     rest = [f"... and {len(lines) - limit:,} more"] if len(lines) > limit else []
-    return "\n".join(f"  {line}" for line in lines[:limit] + rest)
+    text = "\n".join(f"  {line}" for line in lines[:limit] + rest)
+    return text.encode(errors="backslashreplace").decode()  # a file name from an old archive need not be UTF-8
 
 
 def read_bytes(path: str | Path, limit: int) -> bytes:

@@ -1,6 +1,7 @@
 """What every label reader hands over, and the flat arrays that it is mended into."""
 
 import math
+import unicodedata
 from array import array
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -66,7 +67,7 @@ class ClassNames:
     def __init__(self, names: Sequence[str], single_cls: bool = False) -> None:
         self.names = list(names)
         self.single_cls = single_cls
-        self._indices = {name: index for index, name in reversed(list(enumerate(names)))}
+        self._indices = {name_key(name): index for index, name in reversed(list(enumerate(names)))}
         self._advice: dict[str, str] = {}  # a suggestion takes milliseconds, and a wrong name recurs
 
     def by_number(self, number: float) -> int:
@@ -75,11 +76,16 @@ class ClassNames:
         raise UserError(f"class {number:g} is not a whole number from 0 to {len(self.names) - 1}, as 'names' has it")
 
     def by_name(self, name: str) -> int:
-        if self.single_cls or name in self._indices:
-            return 0 if self.single_cls else self._indices[name]
+        if (index := 0 if self.single_cls else self._indices.get(name_key(name))) is not None:
+            return index
         if name not in self._advice:
             self._advice[name] = did_you_mean(name[:80], self.names)
         raise UserError(f"class {name!r:.80} is not among the dataset's names.{self._advice[name]}")
+
+
+def name_key(name: str) -> str:
+    """Equal for class names that look the same: macOS writes an accent as a character of its own."""
+    return unicodedata.normalize("NFC", name.strip())
 
 
 def to_number(value: Any, meaning: str) -> float:

@@ -99,10 +99,10 @@ class _Scan:
             self._splits[key] = _read_items(items, name, self.faults)
         split = self._splits[key]
         if not len(split.classes):
-            place = f"{self.description.file}: no image of '{name}'"
+            file, advice = self.description.file, self.catalogues[sources[0]].no_labels
             if len(split) < len(items):
-                raise UserError(f"{place} is both sound and labelled")
-            raise MissingError(f"{place} has a label. {self.catalogues[sources[0]].no_labels}")
+                raise UserError(f"{file}: without its faulty images, '{name}' has no labels left")
+            raise MissingError(f"{file}: no image of '{name}' has a label. {advice}")
         return replace(split, mended=split.mended | notes)
 
     def _catalogue(self, source: Source) -> Catalogue:

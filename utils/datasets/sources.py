@@ -39,7 +39,7 @@ class _Images(NamedTuple):
     folder: str  # holds them all
     whole: bool  # whether no list chose among them
 
-    def index(self, key: Callable[[str], str] = str) -> FileIndex:
+    def by_path(self, key: Callable[[str], str] = str) -> FileIndex:
         """By their paths below the folder."""
         return FileIndex((key(_below(self.folder, image)), image) for image in self.present)
 
@@ -83,7 +83,7 @@ def _find_images(source: Source, locator: Locator, faults: Faults) -> _Images:
 
 
 def _read_image_list(path: Path, locator: Locator, faults: Faults) -> _Images:
-    bases = list(dict.fromkeys(map(absolute, (path.parent, locator.roots[0], locator.file.parent, "."))))
+    bases = list(dict.fromkeys(map(absolute, (path.parent, locator.roots[0], locator.file.parent, Path()))))
     chosen = []
     for place, name in _list_lines(path):
         tried = [absolute(os.path.join(base, name)) for base in bases]  # noqa: PTH118
@@ -100,7 +100,7 @@ def _read_image_list(path: Path, locator: Locator, faults: Faults) -> _Images:
 
 
 def _pick(images: _Images, path: Path, faults: Faults) -> list[str]:
-    by_stem, by_name = images.index(without_suffix), images.index()
+    by_stem, by_name = images.by_path(without_suffix), images.by_path()
     offered, chosen = set(images.chosen), []
     for place, name in _list_lines(path):
         unflagged = _VOC_FLAG.sub("", name).rstrip()
@@ -120,7 +120,7 @@ def _not_one_image(name: str, matches: list[str], folder: str) -> str:
 
 
 def _pair_with_coco(images: _Images, coco: CocoFile, classes: ClassNames, faults: Faults) -> Catalogue:
-    index = images.index()
+    index = images.by_path()
     items = defaultdict(list)
     for position, (image_id, record) in enumerate(coco.images.items()):
         name, origin = str(record["file_name"]), f"{coco.path}:images[{position}]"
@@ -145,7 +145,7 @@ def _pair_with_files(images: _Images, folder: Path | None, classes: ClassNames, 
         tried = default_label_folder(first.parent) / f"{first.stem}.txt"
         no_labels = f"The labels of {first.name} were sought at {tried}. For COCO or VOC labels, set 'annotations'"
     elif folder.is_dir():
-        xml_files, index = list_files(folder, [".xml"]), images.index(without_suffix)
+        xml_files, index = list_files(folder, [".xml"]), images.by_path(without_suffix)
         files = xml_files or list_files(folder, [".txt"])
         matches = {file: index.find_by_ending(without_suffix(_below(str(folder), file))) for file in files}
         read = read_voc_labels if xml_files else read_yolo_labels

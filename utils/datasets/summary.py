@@ -2,6 +2,7 @@
 
 import hashlib
 from collections import defaultdict
+from collections.abc import Sequence
 from itertools import combinations
 from pathlib import Path
 
@@ -29,22 +30,39 @@ def summarise_split(name: str, split: Split) -> str:
 
 def describe_dataset(dataset: Dataset) -> str:
     """Counts by class and size, backgrounds, orphans both ways, and images that stand in two splits."""
-    sections = [f"Dataset {dataset.description}", _split_table(dataset), _class_table(dataset)]
-    findings = {}
-    for name, split in dataset.splits.items():
-        present = set(split.classes[split.ordinary].tolist())
-        findings |= {
-            f"Classes without a label in {name}": [c for index, c in enumerate(dataset.names) if index not in present],
-            f"Images of {name} without a label file, taken as backgrounds": split.unlabelled,
-            f"Images of {name} that the annotations do not list, left out": split.unlisted,
-            f"Labels of {name} without an image": split.orphans,
-        }
-    sections += [f"{title}: {len(lines):,}\n{listed(lines, EXAMPLES)}" for title, lines in findings.items() if lines]
-    for (name, split), (other_name, other) in combinations(dataset.splits.items(), 2):
+    tables = [f"\nDataset {dataset.description}", _split_table(dataset), _class_table(dataset)]
+    splits = dataset.splits.items()
+    findings = [
+        *_findings("Classes without a label", {name: _absent(split, dataset.names) for name, split in splits}),
+        *_findings("Images without a label file (backgrounds)", {name: split.unlabelled for name, split in splits}),
+        *_findings("Labels without an image", {name: split.orphans for name, split in splits}),
+    ]
+    if any(split.unlisted for _, split in splits):
+        findings += _findings("Images without a COCO entry (left out)", {name: s.unlisted for name, s in splits})
+    for (name, split), (other_name, other) in combinations(splits, 2):
         pairs = [file if file == twin else f"{file} = {twin}" for file, twin in common_images(split, other)]
-        title = f"Images in both {name} and {other_name}"
-        sections.append(f"{title}: {len(pairs):,}\n{listed(pairs, EXAMPLES)}" if pairs else f"{title}: none")
-    return "\n\n".join(sections)
+        effect = f", so {other_name} will score too high" if pairs and name == "train" else ""
+        findings.append(_finding(f"Images in both {name} and {other_name}", pairs, effect))
+    return "\n\n".join([*tables, "\n".join(findings)])
+
+
+def _findings(title: str, by_split: dict[str, list[str]]) -> list[str]:
+    """What is the same for several splits is said once."""
+    names = defaultdict(list)
+    for name, lines in by_split.items():
+        if lines:
+            names[tuple(lines)].append(name)
+    found = [_finding(f"{title} in {' and '.join(group)}", lines) for lines, group in names.items()]
+    return found or [_finding(title, [])]
+
+
+def _finding(title: str, lines: Sequence[str], effect: str = "") -> str:
+    return f"{title}: {len(lines):,}{effect}\n{listed(lines, EXAMPLES)}" if lines else f"{title}: none"
+
+
+def _absent(split: Split, names: list[str]) -> list[str]:
+    present = set(split.classes[split.ordinary].tolist())
+    return [name for index, name in enumerate(names) if index not in present]
 
 
 def common_images(first: Split, second: Split) -> list[tuple[str, str]]:
@@ -86,14 +104,14 @@ def _by_size(split: Split, class_count: int) -> np.ndarray:
 
 
 def _split_table(dataset: Dataset) -> str:
-    header = ["Split", "Images", "Backgrounds", "Labels", "Small", "Medium", "Large", "Most in an image", "Median size"]
+    header = ["Split", "Images", "Backgrounds", "Labels", "Small", "Medium", "Large", "Most/image", "Median image"]
     rows = []
     for name, split in dataset.splits.items():
         labels, sizes = _labels_by_image(split), _by_size(split, len(dataset.names)).sum(0)
         height, width = split.size(int(np.argsort(split.sizes.prod(1))[len(split) // 2]))
         counts = [len(split), _backgrounds(split).sum(), labels.sum(), *sizes, labels.max()]
         rows.append([name, *(f"{count:,}" for count in counts), f"{width}x{height}"])
-    return f"{text_table(header, rows)}\nSmall is under 32x32 pixels of the original image, and large is from 96x96."
+    return f"{text_table(header, rows)}\nA label is small under 32x32 pixels of its image, and large from 96x96."
 
 
 def _class_table(dataset: Dataset) -> str:

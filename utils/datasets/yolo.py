@@ -3,11 +3,12 @@
 import re
 from pathlib import Path
 
-from utils.datasets.faults import read_lines
+from utils.datasets.faults import counted, read_lines
 from utils.datasets.regions import ClassNames, Labels, Region
 from utils.errors import UserError
 
 MAX_BYTES = 16 << 20  # 400,000 boxes in one image
+MAX_FAULTS = 1000  # in one file, which by then is something other than labels
 LOWEST, HIGHEST = -0.01, 1.01  # what lies between these and [0, 1] is clipped
 CLASS_LIST = "classes.txt"  # labelImg leaves it among the labels
 
@@ -18,13 +19,16 @@ _DECIMAL_COMMA = re.compile(r'[\s;"]-?\d+,\d+(?![\d.])')  # 0,5 in a row whose f
 
 
 def read_yolo_labels(classes: ClassNames, path: str, size: tuple[int, int]) -> Labels:
-    regions, faults, mended = [], [], []
+    regions, mended = [], []
+    faults: list[str] = []
     for number, line in enumerate(read_lines(path, MAX_BYTES), 1):
         if row := line.partition("#")[0]:
             try:
                 values = _numbers(row)
                 regions.append(_region(classes, values, size))
             except UserError as error:
+                if len(faults) == MAX_FAULTS:
+                    return Labels(faults=[*faults, f"{path}:{number}: more faults follow, and were not counted"])
                 faults.append(f"{path}:{number}: {error}")
                 continue
             if len(values) == 6:
@@ -69,9 +73,8 @@ def _numbers(row: str) -> list[float]:
 def _region(classes: ClassNames, values: list[float], size: tuple[int, int]) -> Region:
     is_box = len(values) in (5, 6)
     if not is_box and (len(values) < 7 or len(values) % 2 == 0):
-        raise UserError(
-            f"{len(values)} fields. A row is a class and x, y, w, h (5 fields), or a class and 3 or more x, y points"
-        )
+        found = counted(len(values), "field")
+        raise UserError(f"{found}. A row is a class and x, y, w, h (5 fields), or a class and 3 or more x, y points")
     category = classes.by_number(values[0])
     coordinates = values[1:5] if is_box else values[1:]
     for value in coordinates:

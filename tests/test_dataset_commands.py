@@ -1,0 +1,83 @@
+"""Datasets as people have them, through train.py and val.py."""
+
+import shutil
+
+import cv2
+import numpy as np
+import pytest
+from PIL import Image
+
+from tests.support import run_script
+from tests.training_support import as_flags, assert_same_run, results, tiny_setup, train_in
+from utils.checkpoints.loading import load_checkpoint
+from utils.datasets.images import read_image
+from utils.errors import UserError
+from utils.options.train import TrainOptions
+from utils.training.workflow import train
+
+
+@pytest.fixture
+def tiny(tmp_path):
+    return tiny_setup(tmp_path, images=8)
+
+
+def store_otherwise(path, way):
+    """The same upright pixels under the same name: the content decides the format."""
+    pixels, exif = read_image(path), Image.Exif()
+    if way == 0:
+        path.write_bytes(path.read_bytes() + b"\0")
+    elif way == 1:
+        exif[0x0112] = 6
+        Image.fromarray(np.rot90(pixels)).save(path, "PNG", exif=exif)
+    elif way == 2:
+        Image.fromarray(pixels).convert("RGBA").save(path, "PNG")
+    else:
+        cv2.imencode(".png", pixels[..., ::-1].astype(np.uint16) << 4)[1].tofile(path)
+
+
+def untidy_copy(clean, folder):
+    """In Roboflow's layout, and saved on Windows."""
+    for split in ("train", "val"):
+        images, labels = (shutil.copytree(clean / kind / split, folder / split / kind) for kind in ("images", "labels"))
+        for number, image in enumerate(sorted(images.iterdir())):
+            store_otherwise(image, number % 4)
+            image.rename(images / f"사진 {number}.JPG")
+            label = (labels / f"{image.stem}.txt").rename(labels / f"사진 {number}.txt")
+            rows = [f"{row} 0.91".replace(" ", ",\t "[number % 3]) for row in label.read_text().splitlines()]
+            label.write_bytes("\r\n \r\n".join([*rows, rows[0], "1.0e0 0.5 0.5 0 0.2"]).encode("utf-8-sig"))
+        (images / "Thumbs.db").touch()
+        (labels / "classes.txt").write_text("ellipse\nrectangle\ntriangle")
+    text = "train: ../train/images\r\nval: ..\\val\\images\r\nnames: {0: ellipse, 1: rectangle, 2: triangle}"
+    (folder / "data.yaml").write_bytes(text.encode("utf-8-sig"))
+    return folder / "data.yaml"
+
+
+def test_an_untidy_dataset_trains_like_the_clean_one_and_is_left_as_it_was(tiny, tmp_path):
+    def contents():
+        return {path: path.is_file() and path.read_bytes() for path in data.parent.rglob("*")}
+
+    data = untidy_copy(tiny["data"].parent, tmp_path / "untidy")
+    before = contents()
+    assert_same_run(train_in(tmp_path / "first", tiny), train_in(tmp_path / "second", tiny, data=data, cache="disk"))
+    assert contents() == before
+
+
+@pytest.mark.parametrize("command", ["train", "val"])
+def test_faults_end_a_command_before_it_has_a_folder(tiny, tmp_path, command):
+    labels = tiny["data"].parent / "labels/val"
+    (labels / "00001.txt").write_text("0 320 240 50 80")
+    (labels / "00002.txt").write_text("\n0 0,5 0,5 0,2 0,2")
+    options = {"data": tiny["data"], "weights": tmp_path / "unread.pt", "project": tmp_path / "runs", "noplots": True}
+    ended = run_script(f"{command}.py", *as_flags(options), status=2)
+    assert f"{labels / '00001.txt'}:1: 320 is outside" in ended.stderr
+    assert f"{labels / '00002.txt'}:2: the numbers have decimal commas" in ended.stderr
+    assert not (tmp_path / "runs").exists()
+
+
+def test_damage_found_during_a_run_names_the_file_and_keeps_the_checkpoint(tiny, tmp_path):
+    image = tiny["data"].parent / "images/train/00003.jpg"
+    options = TrainOptions.from_keywords(tiny | {"project": tmp_path, "name": "run", "cache": "none", "epochs": 9})
+    with pytest.raises(UserError, match=r"00003\.jpg: .*truncated"):
+        train(options, on_epoch=lambda finished: finished == 1 and image.write_bytes(image.read_bytes()[:-400]))
+    assert 1 <= len(results(tmp_path / "run")) < 9
+    assert load_checkpoint(str(tmp_path / "run/weights/last.pt")).training
