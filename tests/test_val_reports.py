@@ -14,7 +14,7 @@ from tests.evaluation_support import found, make_split
 from tests.support import ROOT
 from utils.evaluation.scoring import score
 from utils.reports import training_plots, validation_plots
-from utils.reports.figures import figure_bytes
+from utils.reports.figures import figure_bytes, shortened
 from utils.reports.fonts import can_show
 from utils.reports.painter import Painter
 from utils.reports.tables import spreadsheet_text, text_table
@@ -62,6 +62,21 @@ def test_plots_show_names_as_typed(drawn, tmp_path):
     for figure in drawn.values():
         plain = {text.get_text().removeprefix("1.000  ") for text in figure.findobj(Text) if not text.get_parse_math()}
         assert plain >= set(names)
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_name_that_no_font_can_show_becomes_the_class_number(drawn, tmp_path, monkeypatch):
+    monkeypatch.setattr("utils.reports.figures.can_show", str.isascii)
+    validation_plots.plot_confusion(np.eye(3, dtype=int), ["cat", "고양이"], tmp_path / "matrix.png")
+    assert {text.get_text() for text in drawn["matrix.png"].axes[0].texts} == {"cat", "#1", "background", "1"}
+
+
+def test_long_names_are_cut_to_the_same_width_in_any_script():
+    assert [shortened(name, 8) for name in ("abcdefgh", "abcdefghij", "가나다라마바")] == [
+        "abcdefgh",
+        "abcd…hij",
+        "가나…바",
+    ]
 
 
 def test_the_confusion_matrix_has_true_classes_as_columns(drawn, tmp_path):

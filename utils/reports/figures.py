@@ -11,7 +11,8 @@ import numpy as np
 from PIL import Image
 
 from utils.reports.drawing import class_colour
-from utils.reports.fonts import font_file
+from utils.reports.fonts import can_show, font_file
+from utils.reports.tables import text_width
 
 if TYPE_CHECKING:
     from matplotlib.artist import Artist
@@ -84,7 +85,14 @@ def add_legend(parent: Axes | Figure, handles: Sequence[Artist], labels: Sequenc
 def shortened(text: str, length: int = 24) -> str:
     """On one line and cut in the middle, so that it fits a fixed margin."""
     text = " ".join(text.split())
+    if text_width(text) > length:
+        length = max(length * len(text) // text_width(text), 3)  # wide letters count twice
     return text if len(text) <= length else f"{text[: length // 2]}…{text[-((length - 1) // 2) :]}"
+
+
+def class_label(name: str, index: int, length: int = 24) -> str:
+    """A class's shortened name or, as on drawn boxes, its number where no font can show the name."""
+    return shortened(name, length) if can_show(name) else f"#{index}"
 
 
 def figure_bytes(figure: Figure, suffix: str = ".png") -> bytes:

@@ -9,10 +9,10 @@ _FORMULA_STARTS = ("=", "+", "-", "@")
 def text_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     """The first column is aligned left and the others right. Floats get three decimals, and None is a dash."""
     lines = [[_cell(value) for value in row] for row in (header, *rows)]
-    widths = [max(map(_width, column)) for column in zip(*lines, strict=True)]
+    widths = [max(map(text_width, column)) for column in zip(*lines, strict=True)]
 
     def aligned(cell: str, column: int) -> str:
-        padding = " " * (widths[column] - _width(cell))
+        padding = " " * (widths[column] - text_width(cell))
         return padding + cell if column else cell + padding
 
     return "\n".join("   ".join(map(aligned, line, range(len(line)))).rstrip() for line in lines)
@@ -29,7 +29,7 @@ def _cell(value: object) -> str:
     return "".join(repr(letter)[1:-1] if unicodedata.category(letter) == "Cc" else letter for letter in text)
 
 
-def _width(text: str) -> int:
+def text_width(text: str) -> int:
     """Terminal columns: none for a combining mark, two for a wide letter."""
     visible = [letter for letter in text if unicodedata.category(letter) not in ("Mn", "Me", "Cf")]
     return sum(2 if unicodedata.east_asian_width(letter) in "WF" else 1 for letter in visible)

@@ -6,7 +6,17 @@ from pathlib import Path
 
 import numpy as np
 
-from utils.reports.figures import ACCENT, INK, class_colours, new_figure, plain_text, rectangles, save_figure, shortened
+from utils.reports.figures import (
+    ACCENT,
+    INK,
+    class_colours,
+    class_label,
+    new_figure,
+    plain_text,
+    rectangles,
+    save_figure,
+)
+from utils.reports.tables import text_width
 
 RESULT_PANELS = (
     *("train/box_loss", "train/obj_loss", "train/cls_loss", "train/iou", "metrics/precision", "metrics/recall"),
@@ -23,7 +33,7 @@ def plot_results(results_csv: Path, png: Path) -> None:
 
     with results_csv.open(encoding="utf-8", newline="") as file:
         rows = list(csv.DictReader(file))
-    figure, panels = new_figure((15, 5.6), 2, len(RESULT_PANELS) // 2, margins=(0.65, 0.55, 0.2, 0.4), gaps=(0.33, 0.3))
+    figure, panels = new_figure((16, 5.6), 2, len(RESULT_PANELS) // 2, margins=(0.75, 0.55, 0.2, 0.4), gaps=(0.4, 0.3))
     for axes, column in zip(panels, RESULT_PANELS, strict=True):
         points = np.array([(row["epoch"], row[column]) for row in rows if row.get(column)], float).reshape(-1, 2)
         axes.plot(*points.T, color=ACCENT, marker="o" if len(points) <= MOST_MARKED_EPOCHS else "", markersize=3)
@@ -31,6 +41,8 @@ def plot_results(results_csv: Path, png: Path) -> None:
         axes.xaxis.set_major_locator(MaxNLocator(4, integer=True, min_n_ticks=1))
         axes.yaxis.set_major_locator(MaxNLocator(4, steps=[1, 2, 5, 10]))
         axes.ticklabel_format(axis="y", useOffset=False, style="plain")
+        if not points[:, 1].any():  # or the axis would reach below zero
+            axes.set_ylim(-0.02, 1)
     figure.supxlabel("Epoch", color=INK, fontsize=10)
     save_figure(figure, png)
 
@@ -40,7 +52,9 @@ def plot_labels(classes: np.ndarray, boxes: np.ndarray, names: Sequence[str], jp
     from matplotlib.collections import PolyCollection
     from matplotlib.colors import PowerNorm
 
-    figure, (bars, shapes, centres, sizes) = new_figure((10, 10), 2, 2, margins=(0.85, 0.6, 0.25, 0.45))
+    figure, (bars, shapes, centres, sizes) = new_figure(
+        (10, 10), 2, 2, margins=(0.85, 0.6, 0.25, 0.45), gaps=(0.25, 0.45)
+    )
     colours = class_colours(range(len(names)))
     counts = np.bincount(classes.astype(int), minlength=len(names))
 
@@ -50,8 +64,8 @@ def plot_labels(classes: np.ndarray, boxes: np.ndarray, names: Sequence[str], jp
     bars.xaxis.grid(False)
     bars.locator_params(integer=True)
     if len(names) <= MOST_NAMED_BARS:
-        labels = [shortened(name, 14) for name in names]
-        crowded = len(labels) * max(map(len, labels)) > 48  # letters that fit the panel's width
+        labels = [class_label(name, index, 14) for index, name in enumerate(names)]
+        crowded = len(labels) * max(map(text_width, labels)) > 48  # letters that fit the panel's width
         bars.set_xticks(range(len(names)), labels, rotation=90 if crowded else 0, fontsize=8, parse_math=False)
         plain_text(bars.get_xticklabels())
     else:
@@ -68,7 +82,7 @@ def plot_labels(classes: np.ndarray, boxes: np.ndarray, names: Sequence[str], jp
         (centres, "Centres", ("x", "y"), boxes[:, :2]),
         (sizes, "Sizes", ("Width", "Height"), boxes[:, 2:]),
     ):
-        density, *bins = np.histogram2d(*pairs.T, bins=50, range=[(0, 1), (0, 1)])
+        density, *bins = np.histogram2d(pairs[:, 0], pairs[:, 1], bins=50, range=[(0, 1), (0, 1)])
         scale = PowerNorm(0.5, 0, max(density.max(), 1))  # so that single boxes show beside a dense spot
         axes.pcolormesh(*bins, np.ma.masked_equal(density.T, 0), cmap="Blues", norm=scale)
         axes.set_title(f"{title}, as shares of the image", color=INK, loc="left", y=1)

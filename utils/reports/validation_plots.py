@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -15,12 +15,14 @@ from utils.reports.figures import (
     MUTED,
     add_legend,
     class_colours,
+    class_label,
     new_figure,
     plain_text,
     rectangles,
     save_figure,
     shortened,
 )
+from utils.reports.tables import text_width
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -50,7 +52,7 @@ def plot_curves(curves: Curves, folder: Path) -> None:
     from matplotlib.lines import Line2D
 
     named = len(curves.names) <= MOST_IN_LEGEND
-    names = [shortened(name) for name in curves.names] if named else [f"each of {len(curves.names)} classes"]
+    names = list(map(class_label, curves.names, curves.classes)) if named else [f"each of {len(curves.names)} classes"]
     colours = class_colours(curves.classes).tolist() if named else [(0.42, 0.45, 0.5, 0.4)]
     width = 1.4 if named else 0.6
 
@@ -97,10 +99,10 @@ def plot_confusion(counts: np.ndarray, names: Sequence[str], path: Path) -> None
     size = len(counts)
     true, predicted = np.nonzero(counts)
     shares = counts[true, predicted] / counts.sum(1)[true]
-    labels = [*map(shortened, names), "background"] if size <= MOST_NAMED else []
-    points = float(np.clip(560 / size, 6, 10))
+    labels = [*map(class_label, names, range(size)), "background"] if size <= MOST_NAMED else []
+    points = float(np.clip(560 / size, 6, 10)) if labels else 10
     side = float(np.clip(size * (0.105 if size > MOST_WITH_COUNTS + 1 else 0.4), 4.6, 12))  # inches
-    edge = 0.55 + max(map(len, labels), default=3) * points / 72 * 0.62
+    edge = 0.55 + max(map(text_width, labels), default=4) * points / 72 * 0.62
 
     figure, (axes,) = new_figure((edge + side + 0.3, edge + side + 0.7), margins=(edge, edge, 0.3, 0.7))
     axes.set_axis_off()  # text alone costs a third of what ticks do
@@ -111,7 +113,8 @@ def plot_confusion(counts: np.ndarray, names: Sequence[str], path: Path) -> None
     axes.hlines(rules, 0, size, GRID, linewidth=0.8, clip_on=False)
     axes.vlines(rules, 0, size, GRID, linewidth=0.8, clip_on=False)
 
-    style, gap = {"color": INK, "fontsize": points, "ha": "right", "va": "center_baseline"}, 0.06 * size / side
+    style: dict[str, Any] = {"color": INK, "fontsize": points, "ha": "right", "va": "center_baseline"}
+    gap = 0.06 * size / side
     for index, label in enumerate(labels) if labels else [(index, str(index)) for index in rules[:-2]]:
         row = axes.text(-gap, index + 0.5, label, **style)
         column = axes.text(index + 0.5, size + gap, label, rotation=90, rotation_mode="anchor", **style)
@@ -134,11 +137,14 @@ def plot_confusion(counts: np.ndarray, names: Sequence[str], path: Path) -> None
 def plot_size_study(lines: Mapping[str, Sequence[tuple[int, float, float]]], path: Path) -> None:
     """A line for each model, through its points of image size, milliseconds an image, and mAP."""
     figure, (axes,) = new_figure((8.4, 5.2))
+    axes.margins(y=0.08)
+    style: dict[str, Any] = {"fontsize": 8, "ha": "center", "bbox": {"color": "white", "pad": 0.5}}
     for points, colour in zip(lines.values(), class_colours(range(len(lines))), strict=True):
         _, times, maps = zip(*points, strict=True)
         axes.plot(times, maps, "o-", color=colour, markersize=4)
-        for size, *place in points:
-            axes.annotate(str(size), tuple(place), (4, -10), textcoords="offset points", color=MUTED, fontsize=7)
+        axes.scatter(times, maps, 16, color=colour, zorder=4)  # a size may cover a line, but no point
+        for size, time, accuracy in points:
+            axes.annotate(str(size), (time, accuracy), (0, 8), textcoords="offset points", color=colour, **style)
     axes.set(xlabel="Inference, milliseconds an image", ylabel="mAP@0.5:0.95", xlim=(0, None))
     axes.set_title("Accuracy and time by image size", color=INK, loc="left")
     add_legend(axes, axes.get_lines(), [shortened(name, 60) for name in lines])
