@@ -10,7 +10,7 @@ import numpy as np
 
 from utils.boxes import box_scale
 from utils.console import say
-from utils.evaluation.scoring import Metrics
+from utils.evaluation.scoring import ClassMetrics, Metrics
 from utils.evaluation.validation import Triple, Validation, Validator
 from utils.files import replacing
 from utils.reports.batches import MOST_IMAGES, draw_batch
@@ -35,9 +35,10 @@ class Pass(NamedTuple):
 def print_table(metrics: Metrics, per_class: bool) -> None:
     """The row `all`, and with `per_class` one for each class that has labels."""
     classes = [row for row in metrics.per_class if row.labels] if per_class and len(metrics.per_class) > 1 else []
+    named: list[tuple[str, Metrics | ClassMetrics]] = [("all", metrics), *((row.name, row) for row in classes)]
     rows = [
         (name, metrics.images, row.labels, row.precision, row.recall, row.map50, row.map, row.map75)
-        for name, row in zip(["all", *(row.name for row in classes)], [metrics, *classes], strict=True)
+        for name, row in named
     ]
     say(text_table(HEADER, rows))
 

@@ -72,12 +72,11 @@ def score(split: Split, detections: Sequence[np.ndarray], names: Sequence[str], 
     """
     matches = match(split, detections, len(names), max_det or counting_limit(split))
     counts = np.bincount(split.classes[split.ordinary], minlength=len(names))
-    labelled = np.flatnonzero(counts)
     curves = _curves(matches, counts, names)
     ap = matches.precision.mean(1)  # (IoU, class, size)
 
     rows = [ClassMetrics(name, 0) for name in names]
-    for row, index in enumerate(labelled):
+    for row, index in enumerate(curves.classes):
         by_iou = ap[:, index, 0]
         at_peak = curves.precision[row, curves.peak], curves.recall[row, curves.peak]
         figures = *at_peak, by_iou.mean(), by_iou[_AT_50], by_iou[_AT_75]
@@ -136,7 +135,7 @@ def _curves(matches: Matches, counts: np.ndarray, names: Sequence[str]) -> Curve
     f1 = 2 * correct / (found + labels)
     return Curves(
         classes=labelled.tolist(),
-        names=[names[index] for index in labelled],
+        names=[names[index] for index in labelled.tolist()],
         precision=np.where(found > 0, correct / found.clip(1), ever_found),
         recall=correct / labels,
         f1=f1,

@@ -97,7 +97,7 @@ class Validator:
         share = _Share({}, np.zeros((2, 3)), np.zeros(3))
         with (
             closing(self.reader.read(own, predictor.imgsz)) as images,
-            progress(None, "Validating", total=len(own), unit="image") as bar,
+            progress(own, "Validating", unit="image") as bar,
         ):
             for indices, letterboxes in self._batches(own, predictor):
                 start = time.perf_counter()
