@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 import time
+from dataclasses import replace
 
 import psutil
 import pytest
@@ -242,6 +243,12 @@ def test_a_diverged_run_is_recorded_and_the_study_goes_on(tiny, copy, trained, o
     register_loss("broken", lambda pair: [pair.dx**2])
     with pytest.raises(UserError, match=r"loss source was .*, in broken"):
         study_in(copy, tiny, losses=["ciou", "broken"])
+
+
+def test_an_edited_row_of_the_table_of_losses_is_refused(tiny, copy, monkeypatch):
+    monkeypatch.setitem(BASES, "eiou", replace(BASES["eiou"], function=BASES["diou"].function))
+    with pytest.raises(UserError, match=r"loss source was .*, in eiou"):
+        study_in(copy, tiny)
 
 
 def test_a_killed_study_on_two_devices_leaves_no_worker_and_continues_on_one(tiny, whole, tmp_path):

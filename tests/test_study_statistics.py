@@ -8,7 +8,7 @@ from scipy import stats
 
 from tests.study_support import made_up_findings
 from utils.reports.study_findings import Outcome, Paired
-from utils.study.statistics import judge, pair, seeds_needed
+from utils.study.statistics import judge, pair, seeds_for_effect, seeds_needed
 
 STUDIES = 4000
 SLACK = 3 * np.sqrt(0.05 * 0.95 / STUDIES)  # three standard errors of a rate of 5%
@@ -60,13 +60,24 @@ def test_intervals_are_scipys_at_the_corrected_level():
 
 def test_seeds_needed_is_the_textbook_figure():
     # A paired t test of half a standard deviation needs 34 pairs for 80% power at 5%.
-    assert seeds_needed(pair(np.array([[0.5] * 3, [0.495, 0.505, 0.515]])), 1) == 34
+    assert seeds_for_effect(0.5, comparisons=1) == 34
 
 
 def test_the_seeds_needed_do_give_that_power_among_several_arms():
-    needed = seeds_needed(pair(np.array([[0.5] * 3, [0.5, 0.51, 0.52], [0.4, 0.5, 0.6], [0.6, 0.5, 0.4]])), 1)
+    needed = seeds_for_effect(1, comparisons=3)
     outcomes = simulated_outcomes(needed, [0, 0.01, 0.01, 0.01], effects=[0, 0.01, 0, 0])
     assert (outcomes[:, 1] == Outcome.BETTER).mean() == pytest.approx(0.82, abs=0.04)
+
+
+def test_advice_from_three_seeds_gives_about_the_stated_power():
+    # The true difference is one standard deviation. Planning for the observed spread itself gives about 0.6.
+    pilots = [
+        pair(values) for values in np.random.default_rng(0).normal([[0], [1], [0], [0], [0]], 0.5**0.5, (300, 5, 3))
+    ]
+    advice = [seeds_needed(pilot, 1) for pilot in pilots if judge(pilot, 1, False) is Outcome.INDISTINGUISHABLE]
+    seeds = np.array([count for count in advice if count])
+    power = stats.nct.sf(stats.t.isf(0.025 / 4, seeds - 1), seeds - 1, np.sqrt(seeds))
+    assert power.mean() == pytest.approx(0.8, abs=0.06)
 
 
 def test_a_tiny_difference_is_past_the_cap():
@@ -112,16 +123,20 @@ def test_diverging_never_flatters_an_arm(seeds, effect, draw):
     baseline, other = np.random.default_rng(draw).normal([[0.3], [0.3 + effect]], 0.005, (2, seeds)).tolist()
     whole = made_up_findings({"a": baseline, "b": other})
     broken = made_up_findings({"a": baseline, "b": [None, *other[1:]]})
-    assert broken.arms[1].outcome in (Outcome.DIVERGED, Outcome.WORSE)
+    assert broken.arms[1].outcome is Outcome.DIVERGED
+    assert np.isnan(broken.primary.margin[1])
     assert broken.primary.mean[1] < whole.primary.mean[1]
 
 
-def test_a_diverged_baseline_is_named_and_gives_no_count_of_seeds():
-    findings = made_up_findings({"ciou": [0.5, None, 0.5], "eiou": [0.5, 0.51, 0.52]})
+def test_a_diverged_baseline_is_named_and_makes_no_winner():
+    findings = made_up_findings({"ciou": [0.5, *[None] * 9], "eiou": np.linspace(0.4, 0.41, 10).tolist()})
     assert "Runs of ciou diverged" in findings.headline
-    assert findings.arms[1].seeds_needed is None
+    assert (findings.arms[1].outcome, findings.arms[1].seeds_needed) == (Outcome.NO_VERDICT, None)
 
 
-def test_models_that_learned_nothing_are_noted():
-    assert "learned too little" in made_up_findings({"a": [0.001, 0.002], "b": [0.003, 0.001]}).context.notes[0]
+def test_models_that_learned_nothing_give_no_verdict():
+    findings = made_up_findings({"a": [0.001, 0.002], "b": [0.00301, 0.004]})
+    assert findings.primary.low[1] > 0
+    assert findings.headline == "These runs give no verdict."
+    assert "learned too little" in findings.context.notes[0]
     assert not made_up_findings({"a": [0.1, 0.2], "b": [0.3, 0.1]}).context.notes

@@ -57,8 +57,8 @@ def interval_plot(findings: Findings, *, narrow: bool = False) -> bytes:
             axes.add_artist(Rectangle((0.1, row - 0.5), width - 0.2, 1, **stripe))
         interval = np.array([scores.low[row], scores.high[row]]) * POINTS
         axes.plot(interval, [line, line], color=colour, linewidth=7, alpha=0.3, solid_capstyle="butt")
-        _mark(axes, scores.differences[row] * POINTS, line, marker="|", color=colour, markersize=11)
-        _mark(axes, scores.difference[[row]] * POINTS, line, marker="o", color=colour, markersize=8, mec="white")
+        _mark(axes, scores.differences[row] * POINTS, line, marker="|", color=colour, markersize=15, mew=1.2)
+        _mark(axes, scores.difference[[row]] * POINTS, line, marker="o", color=colour, markersize=7, mec="white")
         plain_text([axes.text(0.2, text, name, color=INK, fontsize=9.5 if narrow else 11, **place)])
         verdict = arm.outcome if narrow else f"{arm.outcome}\n{_signed(difference_with_interval(scores, row))}"
         axes.text(width - 0.2, text, verdict, color=colour, fontsize=9, ha="right", linespacing=1.35, **place)

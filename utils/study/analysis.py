@@ -31,7 +31,7 @@ def analyse(labels: Sequence[str], runs: Grid, classes: Sequence[tuple[str, int]
         for split, metrics in (scored or {VERDICT_SPLIT: [VERDICT_METRIC]}).items()
     }
     primary = scores[VERDICT_SPLIT][VERDICT_METRIC]
-    arms = arm_verdicts(labels, primary, np.array([[bool(run.divergence) for run in arm] for arm in runs]))
+    arms = arm_verdicts(labels, primary, _diverged(runs))
     epochs = sorted({epoch for run in every_run for epoch in run.by_epoch})
     labelled = [index for index, (_, count) in enumerate(classes) if count]
     return Findings(
@@ -55,4 +55,9 @@ def _pair_metric(runs: Grid, split: str, metric: str) -> Paired:
 def _pair(runs: Grid, split: str, read: Callable[[SplitScores], float | list[float]], shape: tuple[int, ...]) -> Paired:
     """A diverged run scores 0. Leaving it out would judge its arm by the lucky seeds alone."""
     zero = np.zeros(shape)
-    return pair(np.array([[zero if run.divergence else read(run.splits[split]) for run in arm] for arm in runs]))
+    values = np.array([[zero if run.divergence else read(run.splits[split]) for run in arm] for arm in runs])
+    return pair(values, _diverged(runs))
+
+
+def _diverged(runs: Grid) -> np.ndarray:
+    return np.array([[bool(run.divergence) for run in arm] for arm in runs])

@@ -31,8 +31,8 @@ class Arm:
     @cached_property
     def recipe(self) -> dict[str, Any]:
         """The hyp, in a form that is equal for all spellings of one arm, such as `alpha_ciou` and `ciou:alpha=3`."""
-        source = {LOSS_SOURCE: _source_digest(BASES[self.hyp.base].function)} if self.is_registered else {}
-        return {LOSS: self.hyp.loss_name} | source | self.hyp.model_dump(exclude=set(LossSettings.model_fields))
+        loss = {LOSS: self.hyp.loss_name, LOSS_SOURCE: _source_digest(BASES[self.hyp.base].function)}
+        return loss | self.hyp.model_dump(exclude=set(LossSettings.model_fields))
 
 
 def resolve_arms(options: CompareOptions) -> list[Arm]:

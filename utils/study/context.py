@@ -57,7 +57,10 @@ def run_notes(arms: Sequence[Arm], runs: Grid, left_out: Sequence[str]) -> list[
             f"The runs were made on {listed(kinds)}, whose precision differs. That may pass for a loss's effect."
         )
     if any(run.divergence for run in runs[0]):
-        notes.append(f"Runs of the baseline, {arms[0].label}, diverged. Their zeros are in every difference.")
+        notes.append(
+            f"Runs of the baseline, {arms[0].label}, diverged, so no difference has an interval. "
+            "Put another arm first in --losses: the finished runs are reused."
+        )
     if left_out:
         more = [f"{len(left_out) - _LEFT_OUT_NAMED} more"] if len(left_out) > _LEFT_OUT_NAMED else []
         notes.append(

@@ -13,15 +13,21 @@ from utils.reports.study_findings import Outcome, Paired
 ERROR_RATE = 0.05  # of any false verdict in a study
 POWER = 0.8
 MAX_SEEDS_NEEDED = 100
+SPREAD_CONFIDENCE = 0.7  # seeds are planned for this upper bound of the spread, which few seeds mostly understate
 _NO_SPREAD = 1e-9  # differences that agree as closely as this differ by rounding alone
 
 
-def pair(values: np.ndarray) -> Paired:
-    """Compare each arm with the first. `values` is (arms, seeds, ...)."""
+def pair(values: np.ndarray, diverged: np.ndarray | None = None) -> Paired:
+    """Compare each arm with the first. `values` is (arms, seeds, ...), and `diverged` marks the runs scored as 0.
+
+    Differences that mix scores with such zeros are far from normal, and get no interval.
+    """
     arms, seeds = values.shape[:2]
     differences = values - values[0]
     difference_spread = _spread(differences)
     margin = _critical_t(seeds, arms - 1) * difference_spread / np.sqrt(seeds)
+    if diverged is not None:
+        margin[(diverged | diverged[0]).any(axis=1)] = np.nan
     return Paired(
         values=values,
         differences=differences,
@@ -37,12 +43,12 @@ def judge(scores: Paired, arm: int, diverged: bool) -> Outcome:
     """What the interval of one arm shows. `diverged` says whether any of its runs did."""
     if arm == 0:
         return Outcome.BASELINE
-    if scores.high[arm] < 0:
-        return Outcome.WORSE
-    if diverged:  # its zeros widen the interval, which must not pass for being as good as the baseline
+    if diverged:
         return Outcome.DIVERGED
     if np.isnan(scores.margin[arm]):
         return Outcome.NO_VERDICT
+    if scores.high[arm] < 0:
+        return Outcome.WORSE
     return Outcome.BETTER if scores.low[arm] > 0 else Outcome.INDISTINGUISHABLE
 
 
@@ -52,9 +58,14 @@ def seeds_needed(scores: Paired, arm: int) -> int | None:
     None where MAX_SEEDS_NEEDED are too few.
     """
     arms, seeds = scores.values.shape
-    counts = np.arange(seeds + 1, MAX_SEEDS_NEEDED + 1)
-    effect = abs(scores.difference[arm]) / scores.difference_spread[arm]
-    power = stats.nct.sf(_critical_t(counts, arms - 1), counts - 1, effect * np.sqrt(counts))
+    spread = scores.difference_spread[arm] * np.sqrt((seeds - 1) / stats.chi2.isf(SPREAD_CONFIDENCE, seeds - 1))
+    return seeds_for_effect(abs(scores.difference[arm]) / spread, arms - 1, at_least=seeds + 1)
+
+
+def seeds_for_effect(effect: float, comparisons: int, at_least: int = 2) -> int | None:
+    """`effect` is the true difference in standard deviations of the paired differences."""
+    counts = np.arange(at_least, MAX_SEEDS_NEEDED + 1)
+    power = stats.nct.sf(_critical_t(counts, comparisons), counts - 1, effect * np.sqrt(counts))
     enough = counts[power >= POWER]
     return int(enough[0]) if len(enough) else None
 

@@ -20,7 +20,7 @@ class Tracker(AbstractContextManager["Tracker"]):
         self._total_runs, self._epochs = total_runs, epochs
         self._epochs_left = dict.fromkeys(pending, epochs)
         self._trained, self._start = 0, time.monotonic()
-        self._bar = progress(
+        self._bar: tqdm[None] = progress(
             None,
             "Study",
             total=total_runs * epochs,

@@ -6,7 +6,7 @@ import numpy as np
 
 from utils.reports.study_findings import POINTS, VERDICT_TITLE, ArmVerdict, Outcome, Paired
 from utils.reports.study_tables import difference_with_interval, points
-from utils.study.statistics import ERROR_RATE, MAX_SEEDS_NEEDED, POWER, judge, seeds_needed
+from utils.study.statistics import ERROR_RATE, MAX_SEEDS_NEEDED, POWER, SPREAD_CONFIDENCE, judge, seeds_needed
 
 _BARELY_TRAINED = 0.01  # mAP50-95
 
@@ -16,16 +16,16 @@ def arm_verdicts(labels: Sequence[str], scores: Paired, diverged: np.ndarray) ->
     verdicts = []
     for arm, label in enumerate(labels):
         outcome = judge(scores, arm, diverged[arm].any())
+        if _barely_trained(scores) and outcome not in (Outcome.BASELINE, Outcome.DIVERGED):
+            outcome = Outcome.NO_VERDICT
         needed = None
-        sentence = _sentence(scores, arm, outcome)
+        sentence = _sentence(scores, arm, outcome, diverged[0].any())
         if diverged[arm].any():
             sentence += f" Diverged with {diverged[arm].sum()} of {counted(len(diverged[arm]), 'seed')}, scored as 0."
-        elif outcome is Outcome.INDISTINGUISHABLE and diverged[0].any():
-            sentence += " The baseline's diverged runs widen the interval."
         elif outcome is Outcome.INDISTINGUISHABLE:
             needed = seeds_needed(scores, arm)
             amount = f"about {needed}" if needed else f"more than {MAX_SEEDS_NEEDED}"
-            sentence += f" If real, it would take {amount} seeds to show."
+            sentence += f" If real, it takes {amount} seeds to show."
         verdicts.append(ArmVerdict(label, outcome, np.flatnonzero(diverged[arm]).tolist(), needed, sentence))
     return verdicts
 
@@ -52,7 +52,7 @@ def headline(arms: Sequence[ArmVerdict], seeds: int) -> str:
 
 
 def score_notes(scores: Paired) -> list[str]:
-    if scores.mean.max() < _BARELY_TRAINED:
+    if _barely_trained(scores):
         return [f"No arm reaches {_BARELY_TRAINED * POINTS:g} point: the models have learned too little to compare."]
     return []
 
@@ -64,11 +64,13 @@ def method(comparisons: int) -> list[str]:
         "Each run is paired with the baseline's run of the same seed. Intervals are Student's t on the paired "
         f"differences, at {100 * (1 - ERROR_RATE / comparisons):.4g}% each (Bonferroni's correction for "
         f"{counted(comparisons, 'comparison')}). If the differences are about normal, the chance of any false "
-        f"verdict in the study is at most {ERROR_RATE:.0%}. Arms are compared with the baseline, not with each other.",
+        f"verdict in the study is at most {ERROR_RATE:.0%}. Arms are compared with the baseline, not with each other. "
+        "Indistinguishable does not mean equal: the true difference may lie anywhere in the interval.",
         "The intervals cover the randomness of training, on these images. They do not cover the sampling of the "
         "images themselves: another split, schedule or model may rank the losses differently.",
-        f"A number of seeds is the total that gives {POWER:.0%} power if the true difference and spread are those "
-        "observed; from few seeds it is rough. Choose a total and run it: adding seeds until a verdict appears "
+        f"A number of seeds is the total that gives {POWER:.0%} power if the true difference is the observed one, "
+        f"with the spread at its upper {SPREAD_CONFIDENCE:.0%} confidence bound. From few seeds it is rough. "
+        "Choose a total and run it: adding seeds until a verdict appears "
         f"raises the chance of a false one above {ERROR_RATE:.0%}.",
     ]
 
@@ -81,16 +83,24 @@ def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
+def _barely_trained(scores: Paired) -> bool:
+    return bool(scores.mean.max() < _BARELY_TRAINED)
+
+
 def _subject(labels: Sequence[str]) -> str:
     return f"{listed(labels)} {'is' if len(labels) == 1 else 'are'}"
 
 
-def _sentence(scores: Paired, arm: int, outcome: Outcome) -> str:
+def _sentence(scores: Paired, arm: int, outcome: Outcome, baseline_diverged: bool) -> str:
     if outcome is Outcome.BASELINE:
         return f"{points(scores.mean[arm])} points of {VERDICT_TITLE}."
     figures = f"{difference_with_interval(scores, arm)} points"
     if outcome is not Outcome.NO_VERDICT:
         return f"{figures}."
+    if baseline_diverged:
+        return f"{figures}, from a baseline that diverged."
     if scores.values.shape[1] == 1:
         return f"{figures}, which one seed cannot tell from chance."
+    if _barely_trained(scores):
+        return f"{figures}, between models that have learned next to nothing."
     return f"{figures} with every seed alike, which leaves no spread to judge it by."
