@@ -100,6 +100,16 @@ def test_refusals_name_the_file_the_key_and_the_way_out(load, text, message):
         load(text)
 
 
+@pytest.mark.parametrize("text", ["", "# iou_type: eiou\n"])
+def test_a_file_without_keys_does_not_pass_for_the_defaults(load, text):
+    with pytest.raises(UserError, match=r"mine\.yaml has no keys"):
+        load(text)
+
+
+def test_obj_target_ignores_letter_case(load):
+    assert load("obj_target: IoU").obj_target == "iou"
+
+
 def test_overrides_come_in_any_order_and_keep_the_other_keys(load):
     hyp = load("lr0: 0.02", "alpha=2", "iou_type=EIoU", "box=1e-1")
     assert hyp == Hyp(iou_type="eiou", alpha=2, lr0=0.02, box=0.1)

@@ -102,7 +102,9 @@ class Hyp(LossSettings):
 def load_hyp(file: str | Path = "hyp.scratch-low.yaml", overrides: Sequence[str] = ()) -> Hyp:
     """The defaults, then what a file lists, then overrides of the form `key=value`. A bare name may be bundled."""
     path = find_yaml(file, "hyp")
-    return Hyp.from_values(read_yaml(path), str(path)).updated(parse_overrides(overrides), "--set")
+    if not (values := read_yaml(path)):  # more likely unsaved than meant, and it would train with CIoU
+        raise UserError(f"{path} has no keys. Write those that differ from the defaults, such as iou_type: eiou")
+    return Hyp.from_values(values, str(path)).updated(parse_overrides(overrides), "--set")
 
 
 def parse_overrides(overrides: Sequence[str], source: str = "--set") -> dict[str, Any]:

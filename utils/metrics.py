@@ -16,7 +16,15 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Self
 
-from pydantic import BaseModel, ConfigDict, NonNegativeFloat, PositiveFloat, ValidationError, model_validator
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    NonNegativeFloat,
+    PositiveFloat,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
 
 from utils.box_pairs import EPS, Box, BoxPair
 from utils.errors import UserError, did_you_mean, explain
@@ -309,6 +317,11 @@ class LossSettings(BaseModel):
             return values
         name = name.strip().lower().replace("-", "_")
         return dict(PREFIXES[prefix] for prefix in _split_name(name)[0]) | values | {"iou_type": name}
+
+    @field_validator("obj_target", mode="before")
+    @classmethod
+    def _ignore_case(cls, value: Any) -> Any:
+        return value.lower() if isinstance(value, str) else value
 
     @model_validator(mode="after")
     def _refuse_silent_mistakes(self) -> Self:
