@@ -58,11 +58,12 @@ def plot_starts(descents: Sequence[Descent], points: np.ndarray, path: Path) -> 
     """The final error at each of the (points, 2) start positions, on one colour scale for all losses."""
     figure, panels = _panel_for_each(descents)
     scale = LogNorm(_SMALLEST_ERROR, 2 * descents[0].errors[0], clip=True)
-    dot_area = min(34_000 / len(points), 250)  # in square points, so that the dots about fill the disc
+    x, y = points.T
+    dot_area = min(44_000 / len(points), 250)  # in square points, so that the dots about fill the disc
     for axes, descent in zip(panels, descents, strict=True):
-        dots = axes.scatter(*points.T, s=dot_area, c=descent.final_errors, norm=scale, cmap="viridis", linewidths=0)
+        dots = axes.scatter(x, y, s=dot_area, c=descent.final_errors, norm=scale, cmap="viridis", linewidths=0)
     figure.supxlabel("Start position; the targets are at (10, 10)", fontsize=10)
-    figure.colorbar(dots, ax=panels, label=f"{_ERROR_LABEL}, at the end", shrink=0.9, extend="min")
+    figure.colorbar(dots, ax=panels, label="Mean L1 distance at the end", shrink=0.9, extend="min")
     save_figure(figure, path)
 
 
