@@ -86,6 +86,8 @@ def _add_flag(parser: argparse.ArgumentParser, name: str, field: FieldInfo) -> N
     kind = field.annotation
     if get_origin(kind) in (Union, UnionType):
         kind = get_args(kind)[0]
+    if get_origin(kind) is Annotated:  # pydantic leaves it on within a union
+        kind = get_args(kind)[0]
     default = "" if field.is_required() else field.get_default(call_default_factory=True)
     shown = " ".join(map(str, default)) if isinstance(default, list) else str(default)
     description = field.description or ""
