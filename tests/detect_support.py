@@ -1,4 +1,4 @@
-"""Small videos, and a web server on loopback, for the tests of detection."""
+"""Small videos, a run's files, and a web server on loopback, for the tests of detection."""
 
 import base64
 import json
@@ -7,31 +7,43 @@ from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import cv2
+import numpy as np
 
 PHOTOS = "datasets/coco128/images/train2017"
-ZEBRA, GIRAFFES, DINNER = "000000000034.jpg", "000000000025.jpg", "000000000397.jpg"
+ZEBRA, GIRAFFES, STREET = "000000000034.jpg", "000000000025.jpg", "000000000532.jpg"
 LOGIN = "admin:s3cret"
 
 
-def write_video(path, photo, frames, rate=10.0, size=(192, 128)):
-    image = cv2.resize(cv2.imread(str(photo)), size)
-    writer = cv2.VideoWriter(str(path), cv2.VideoWriter.fourcc(*"mp4v"), rate, size)
-    for _ in range(frames):
-        writer.write(image)
+def write_video(path, frames, rate=10.0):
+    """From BGR `frames`: MPEG-4, or Motion JPEG in an .avi."""
+    codec = cv2.VideoWriter.fourcc(*("MJPG" if path.suffix == ".avi" else "mp4v"))
+    writer = cv2.VideoWriter(str(path), codec, rate, frames[0].shape[1::-1])
+    for frame in frames:
+        writer.write(frame)
     writer.release()
     return path
 
 
 def play(path):
-    """The count of frames that decode, and the rate."""
-    capture, count = cv2.VideoCapture(str(path)), 0
-    while capture.read()[0]:
-        count += 1
-    return count, capture.get(cv2.CAP_PROP_FPS)
+    """The BGR frames that decode, and the rate."""
+    capture, frames = cv2.VideoCapture(str(path)), []
+    while (frame := capture.read()[1]) is not None:
+        frames.append(frame)
+    return frames, capture.get(cv2.CAP_PROP_FPS)
 
 
 def predictions(folder):
     return json.loads((folder / "predictions.json").read_text(encoding="utf-8"))
+
+
+def rows_of(entry):
+    """(n, 6) corners, confidence and class, from an entry of predictions.json."""
+    keys = "xmin", "ymin", "xmax", "ymax", "confidence", "class"
+    return np.array([[one[key] for key in keys] for one in entry["detections"]]).reshape(-1, 6)
+
+
+def names_in(entry):
+    return [one["name"] for one in entry["detections"]]
 
 
 def files_in(folder):

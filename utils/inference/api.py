@@ -16,7 +16,7 @@ from utils.devices import select_device
 from utils.errors import UserError
 from utils.inference.detections import Detections
 from utils.inference.frames import MAX_IMAGE_DOWNLOAD
-from utils.inference.names import safe_name, unique_names
+from utils.inference.names import safe_name, unique_names, user_path
 from utils.inference.nms import NmsSettings
 from utils.inference.predictor import Predictor
 from utils.inference.results import Results
@@ -65,6 +65,8 @@ class _Thresholds(Options):
 
 class Detector:
     """Call it with an image or a list of them. The attributes below may be changed between calls."""
+
+    Error = UserError  # for `except`: a model from torch.hub comes from a package with no fixed name
 
     conf: float = NmsSettings.conf
     iou: float = NmsSettings.iou
@@ -130,16 +132,14 @@ def _read(image: Any) -> np.ndarray:
     if isinstance(image, str) and image.lower().startswith("http"):
         with fetched(image, public_part(image), MAX_IMAGE_DOWNLOAD) as path:
             return read_image(path)
-    raise UserError(
-        f"An image is a path, an HTTP URL, a PIL image or a NumPy array. This {type(image).__name__} is not"
-    )
+    raise UserError(f"Pass a path, an HTTP URL, a PIL image or a NumPy array. This {type(image).__name__} is none")
 
 
 def _path(image: Any) -> Path | None:
     """The file that `image` comes from."""
     name = getattr(image, "filename", None) if isinstance(image, Image.Image) else image
     is_file = isinstance(name, Path) or (isinstance(name, str) and name and not is_url(name))
-    return Path(name or "").expanduser().absolute() if is_file else None
+    return user_path(name or "").absolute() if is_file else None
 
 
 def _stem(image: Any) -> str:

@@ -1,4 +1,4 @@
-"""The entry points that hubconf.py offers, with YOLOv5 v6.1's keywords."""
+"""The entry points that hubconf.py offers, with YOLOv5's keywords. `torch.hub.load` keeps `verbose` for itself."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -13,11 +13,11 @@ from utils.inference.api import Detector, Device, as_device, load
 STOCK_CHANNELS, STOCK_CLASSES = 3, 80
 
 
-def custom(path: str | Path, autoshape: bool = True, verbose: bool = True, device: Device = None) -> Detector | Model:
+def custom(path: str | Path, autoshape: bool = True, _verbose: bool = True, device: Device = None) -> Detector | Model:
     """A Detector from a checkpoint or an exported model. Without `autoshape`, the checkpoint's bare network."""
     if autoshape:
-        return load(path, device=device, verbose=verbose)
-    with silence(not verbose):
+        return load(path, device=device, verbose=_verbose)
+    with silence(not _verbose):
         return build_model(load_checkpoint(path)).to(as_device(device))
 
 
@@ -29,17 +29,17 @@ def stock(name: str) -> Callable[..., Detector | Model]:
         channels: int = STOCK_CHANNELS,
         classes: int = STOCK_CLASSES,
         autoshape: bool = True,
-        verbose: bool = True,
+        _verbose: bool = True,
         device: Device = None,
     ) -> Detector | Model:
         """A Detector, or without `autoshape` the bare network. `pretrained` takes the COCO weights that fit."""
         if pretrained and (channels, classes) == (STOCK_CHANNELS, STOCK_CLASSES):
-            return custom(f"{name}.pt", autoshape, verbose, device)
+            return custom(f"{name}.pt", autoshape, _verbose, device)
         if autoshape and channels != STOCK_CHANNELS:
             raise UserError(f"A detector reads RGB images. For {channels} channels, pass autoshape=False")
         model = Model(f"{name}.yaml", ch=channels, nc=classes)
         if pretrained:
-            with silence(not verbose):
+            with silence(not _verbose):
                 say(transfer_weights(model, load_checkpoint(f"{name}.pt"), keep_anchors=True))
         return Detector([model], device) if autoshape else model.to(as_device(device))
 

@@ -15,6 +15,7 @@ from utils.datasets.images import write_image
 from utils.errors import UserError
 from utils.files import new_run_folder
 from utils.inference.detections import CENTRE_COLUMNS, CORNER_COLUMNS, SCORE_COLUMNS, Detections, fresh_file
+from utils.inference.names import user_path
 
 
 class Results:
@@ -97,7 +98,7 @@ class Results:
             say(f"Crops are in {folder}")
         return [
             {"box": row[:4], "conf": row[4], "cls": row[5], "label": f"{self.names[index]} {row[4]:.2f}", "im": pixels}
-            for rows, one in zip(self.xyxy, self._found, strict=True)
+            for rows, one in zip(self._tensors(), self._found, strict=True)
             for row, index, pixels in zip(rows, one.classes, one.crops(), strict=True)
         ]
 
@@ -121,4 +122,4 @@ class Results:
 
 
 def _folder(save_dir: str | Path | None) -> Path:
-    return new_run_folder(Path("runs/detect"), "exp") if save_dir is None else Path(save_dir).expanduser()
+    return new_run_folder(Path("runs/detect"), "exp") if save_dir is None else user_path(save_dir)
