@@ -3,21 +3,25 @@
 import glob
 import os
 import re
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePath
 from typing import Literal
 
+from utils.datasets.faults import counted, listed, read_lines
 from utils.datasets.images import IMAGE_SUFFIXES
 from utils.datasets.listing import absolute, list_files
+from utils.datasets.sources import MAX_LIST_BYTES
 from utils.errors import UserError
-from utils.inference.names import safe_name, unique_names, unique_stems
+from utils.inference.names import safe_name, unique_names, unique_stems, user_path
 from utils.inference.urls import file_name, is_url, public_part
 
 VIDEO_SUFFIXES = (".asf", ".avi", ".gif", ".m4v", ".mkv", ".mov", ".mp4", ".mpeg", ".mpg", ".ts", ".webm", ".wmv")
 _SUFFIXES = (*IMAGE_SUFFIXES, *VIDEO_SUFFIXES)
 
 Kind = Literal["image", "video", "stream"]
+_Found = tuple[Path | str | int, Path | None]
 
 
 @dataclass(frozen=True)
@@ -33,7 +37,7 @@ def find_sources(entries: Sequence[str]) -> list[Source]:
     """Each source once, with names that no two share: files keep their places below their common folder."""
     found = [pair for entry in entries for pair in _expand(entry)]
     try:
-        root = os.path.commonpath([folder for _, folder in found if folder] or [os.curdir])
+        root = os.path.commonpath([folder for _, folder in found if folder] or [Path()])
     except ValueError:
         raise UserError("The sources lie on different drives. Give each drive its own run") from None
     sources = {}
@@ -50,29 +54,37 @@ def _name_apart(sources: Sequence[Source]) -> list[Source]:
         name if source.kind == "image" or name.suffix.lower() == ".mp4" else PurePath(f"{stem}.mp4")
         for source, name, stem in zip(sources, names, stems, strict=True)
     )
-    return [replace(source, name=name, stem=stem) for source, name, stem in zip(sources, outputs, stems, strict=True)]
+    uses = Counter(source.shown for source in sources)  # URLs can differ only in parts that are never shown
+    return [
+        replace(source, name=name, stem=stem, shown=source.shown + (f" ({stem})" if uses[source.shown] > 1 else ""))
+        for source, name, stem in zip(sources, outputs, stems, strict=True)
+    ]
 
 
-def _expand(entry: str) -> Iterator[tuple[Path | str | int, Path | None]]:
+def _expand(entry: str) -> Iterator[_Found]:
     """The locations that `entry` stands for, each file with the folder that its results are named from."""
     if is_url(entry):
         yield entry, None
         return
-    path = Path(entry).expanduser()
+    path = user_path(entry)
     if re.fullmatch(r"[0-9]{1,4}", entry) and not path.exists():
         yield int(entry), None
-    elif path.suffix.lower() == ".txt" and path.is_file():
-        for line in _listed(path):
-            yield from _expand(line)
-    elif not (files := list(_files(entry, path))):
+    elif _is_list(entry):
+        yield from _expand_list(path)
+    elif not (files := list(_files(entry))):
         raise UserError(f"{entry}: no images or videos here. These are read: {' '.join(_SUFFIXES)}")
     else:
         yield from files
 
 
-def _files(entry: str, path: Path) -> Iterator[tuple[Path, Path]]:
-    matches = [path] if path.exists() else map(Path, sorted(glob.glob(str(path), recursive=True)))  # noqa: PTH207
-    if not entry or not (matches := list(matches)):
+def _matches(entry: str) -> list[Path]:
+    """A name is a glob only where no file has it, so `[1].jpg` needs no escaping."""
+    path = user_path(entry)
+    return [path] if path.exists() else list(map(Path, sorted(glob.glob(str(path), recursive=True))))  # noqa: PTH207
+
+
+def _files(entry: str) -> Iterator[tuple[Path, Path]]:
+    if not entry or not (matches := _matches(entry)):
         raise UserError(f"The source '{re.sub(r':[^/]*@', ':...@', entry)}' does not exist")  # it may be a mistyped URL
     for match in matches:
         if match.is_dir():
@@ -82,16 +94,37 @@ def _files(entry: str, path: Path) -> Iterator[tuple[Path, Path]]:
             yield match, _absolute(match).parent
 
 
-def _listed(path: Path) -> list[str]:
-    """A list's lines. Relative paths start from its own folder, or else from the working directory."""
-    try:
-        lines = [line.strip() for line in path.read_text(encoding="utf-8-sig").splitlines()]
-    except UnicodeDecodeError:
-        raise UserError(f"{path}: this is not readable text. Save it as UTF-8") from None
-    lines = [line for line in lines if line and not line.startswith("#")]
-    if not lines or any(line.lower().endswith(".txt") and not is_url(line) for line in lines):
+def _is_list(entry: str) -> bool:
+    path = user_path(entry)
+    return path.suffix.lower() == ".txt" and path.is_file()
+
+
+def _expand_list(path: Path) -> list[_Found]:
+    found: list[_Found] = []
+    faults = []
+    for number, line in enumerate(read_lines(path, MAX_LIST_BYTES), 1):
+        if line and not line.startswith("#"):
+            try:
+                found += _expand(_entry_of(line, path.parent))
+            except UserError as error:
+                faults.append(f"{path}:{number}: {error}")
+    if faults:
+        raise UserError(f"{path} has {counted(len(faults), 'fault')}:\n{listed(faults)}")
+    if not found:
         raise UserError(f"{path}: expected one image, video, folder or URL a line")
-    return [str(path.parent / line) if not is_url(line) and (path.parent / line).exists() else line for line in lines]
+    return found
+
+
+def _entry_of(line: str, folder: Path) -> str:
+    """The entry that a list's line means. Paths start from the list's `folder`, or else from the working directory."""
+    line = line.strip('"') or line  # as Windows copies a path
+    if is_url(line):
+        return line
+    spellings = (spelling for text in (line, line.replace("\\", "/")) for spelling in (str(folder / text), text))
+    entry = next((spelling for spelling in spellings if _matches(spelling)), line)
+    if _is_list(entry):
+        raise UserError("a list cannot name another list")
+    return entry
 
 
 def _describe(location: Path | str | int, root: str) -> Source:

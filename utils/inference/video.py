@@ -34,6 +34,7 @@ class VideoReader:
     def __init__(self, source: Source, stride: int, path: Path | None = None) -> None:
         self.source, self.stride, self.position = source, stride, 0
         self._capture = _open(source.location if path is None else path)
+        self._capture.set(cv2.CAP_PROP_ORIENTATION_AUTO, 1)  # phone videos; not the default in every release
         self.length = max(int(self._capture.get(cv2.CAP_PROP_FRAME_COUNT)), 0)  # 0 where it is live
         rate = self._capture.get(cv2.CAP_PROP_FPS)
         self._rate = rate if 0 < rate <= MAX_RATE else DEFAULT_RATE
@@ -75,7 +76,16 @@ def _open(location: Path | str | int) -> cv2.VideoCapture:
 
 def _native(path: Path) -> str:
     """Absolute, or FFmpeg would take the `a:` of `a:b.mp4` for a protocol."""
-    return os.fspath(path.absolute())
+    name = os.fspath(path.absolute())
+    if (printable := name.encode(errors="backslashreplace").decode()) != name:  # OpenCV would crash
+        raise UserError(f"{printable}: the path of a video must be UTF-8. Rename it")
+    return name
+
+
+def _storable_rate(rate: float) -> float:
+    """OpenCV writes a rate as a decimal fraction, and MPEG-4 has 16 bits for its numerator: 119.937 does not fit."""
+    decimals = next(decimals for decimals in (3, 2, 1) if round(rate * 10**decimals) < 1 << 16)
+    return max(round(rate, decimals), 0.01)
 
 
 class VideoWriter:
@@ -85,12 +95,10 @@ class VideoWriter:
         height, width = first.image.shape[:2]
         self.path, self.stride, self.written, self._start = path, stride, 0, first.number or 1
         self.size = height + height % 2, width + width % 2  # the codec needs even sides
-        codec = cv2.VideoWriter.fourcc(*"mp4v")
-        self._writer = cv2.VideoWriter(_native(path), cv2.CAP_FFMPEG, codec, first.rate / stride, self.size[::-1])
+        codec, rate = cv2.VideoWriter.fourcc(*"mp4v"), _storable_rate(first.rate / stride)
+        self._writer = cv2.VideoWriter(_native(path), cv2.CAP_FFMPEG, codec, rate, self.size[::-1])
         if not self._writer.isOpened():
-            raise UserError(
-                f"{path}: cannot write a video of {width}x{height} at {first.rate / stride:g} frames a second"
-            )
+            raise UserError(f"{path}: cannot write a video of {width}x{height} at {rate:g} frames a second")
 
     def write(self, picture: np.ndarray, number: int) -> None:
         """The picture also stands in for frames that a live stream dropped before it."""

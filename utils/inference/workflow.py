@@ -6,6 +6,7 @@ from functools import partial
 from pathlib import Path
 
 from utils.console import say, warn
+from utils.datasets.faults import counted, listed
 from utils.devices import select_device
 from utils.errors import UserError
 from utils.files import new_run_folder
@@ -21,7 +22,7 @@ from utils.inference.sources import find_sources
 from utils.inference.video import Frame
 from utils.options.detect import DetectOptions
 
-FAULTS_LISTED = 20
+STILL_SECONDS = 1.0  # that --view-img shows each image for, all in one window
 
 
 def detect(options: DetectOptions) -> Path:
@@ -29,11 +30,11 @@ def detect(options: DetectOptions) -> Path:
     sources = find_sources(options.source)
     if options.exist_ok:
         protect_sources(options.project / options.name, sources)
-    faults: list[UserError] = []
+    faults: list[str] = []
 
     def report(fault: UserError) -> None:
         warn(str(fault))
-        faults.append(fault.with_traceback(None))
+        faults.append(str(fault))
 
     with ExitStack() as stack:
         viewer = None
@@ -59,19 +60,18 @@ def detect(options: DetectOptions) -> Path:
                 if recorder:
                     recorder.save(folder / "features" / frame.stem)
                 if viewer:
-                    is_still = frame.number is None  # these share one window, for a second each
-                    viewer.show("" if is_still else frame.source.stem, title, outputs.picture(found), is_still or 0.001)
+                    window, seconds = ("", STILL_SECONDS) if frame.number is None else (frame.source.stem, 0.001)
+                    viewer.show(window, title, outputs.picture(found), seconds)
                     if viewer.closed:
                         break
         except KeyboardInterrupt:
             raise KeyboardInterrupt(f"The results so far are in {folder}") from None
 
     if count:
-        network, nms = (1000 * seconds / count for seconds in (predictor.seconds.inference, predictor.seconds.nms))
+        network, nms = (1000 * spent / count for spent in (predictor.seconds.inference, predictor.seconds.nms))
         say(f"Speed: {network:.1f} ms inference and {nms:.1f} ms NMS an image. Results are in {folder}")
     if faults:
-        listed = "\n".join(map(str, faults[:FAULTS_LISTED]))
-        raise UserError(f"{len(faults)} of {len(sources)} sources could not be read:\n{listed}")
+        raise UserError(f"{len(faults)} of {counted(len(sources), 'source')} could not be read:\n{listed(faults)}")
     return folder
 
 
