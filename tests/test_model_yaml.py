@@ -114,6 +114,20 @@ def test_a_model_past_a_limit_is_refused(architecture, message):
         Model(architecture)
 
 
+@pytest.mark.parametrize(
+    "lines",
+    [
+        ["#" * 2**20],
+        ["a0: &a0 x", *(f"a{level + 1}: &a{level + 1} [{f'*a{level},' * 10}]" for level in range(9))],
+        ["text: &text " + "x" * 50_000, "many: [" + "*text," * 1000 + "]"],
+    ],
+    ids=["bytes", "nested aliases", "aliases of a long text"],
+)
+def test_a_file_past_a_limit_is_refused(tmp_path, lines):
+    with pytest.raises(UserError, match=r"at most 1,048,576 bytes|more than 200,000 values"):
+        built(tmp_path / "model.yaml", (CLEAN + "\n".join(lines)).encode())
+
+
 def test_a_missing_file_gets_the_nearest_bundled_name():
     with pytest.raises(UserError, match=r"Did you mean 'yolov3-tiny\.yaml'"):
         Model("yolov3_tiny.yaml")

@@ -13,6 +13,7 @@ ROOT = Path(__file__).resolve().parents[1]  # the clone, or the installed packag
 
 MAX_BYTES = 1 << 20  # a description of 20,000 classes takes about half of this
 MAX_VALUES = 200_000  # counted with every alias expanded
+CHARACTERS_PER_VALUE = 100  # longer text counts as several values
 MAX_DEPTH = 32
 
 
@@ -111,9 +112,10 @@ def _check_expansion(content: str | bytes) -> None:
         elif isinstance(event, yaml.ScalarEvent | yaml.CollectionStartEvent):
             if isinstance(event, yaml.CollectionStartEvent):
                 open_collections.append((event.anchor, count))
+                count += 1
             else:
-                anchor_sizes[event.anchor] = 1
-            count += 1
+                anchor_sizes[event.anchor] = 1 + len(event.value) // CHARACTERS_PER_VALUE
+                count += anchor_sizes[event.anchor]
             if event.tag:
                 problem = f"the tag {event.tag} is not read: only plain values are"
         if count > MAX_VALUES:
