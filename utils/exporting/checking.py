@@ -8,8 +8,9 @@ from models.yolo import Model
 from utils.inference.exported import Exported
 from utils.inference.nms import NmsSettings, suppress
 
-FLOAT32_TOLERANCE = 2e-3
-FLOAT16_TOLERANCE = 0.1
+FLOAT32_TOLERANCE = 2e-3  # for the worst box
+FLOAT16_TOLERANCE = 0.03  # for the mean box. With yolov5n that is 0.005, and the worst of a sound export reaches 0.08
+TRIED_CANDIDATES = 500
 MATCHED_SHARE = 0.98  # rounding may decide an overlap at NMS's threshold either way
 
 
@@ -27,11 +28,17 @@ def check_predictions(exported: Exported, model: Model, images: Tensor, *, half:
         raise ValueError(f"it has other class names or another output than the model: {tuple(found.shape)}")
     units = torch.ones_like(expected)
     units[..., :4] = expected[..., 2:4].clamp(min=float(model.stride.max())).repeat(1, 1, 2)
-    difference = float(((found - expected).abs() / units).max())
-    tolerance = FLOAT16_TOLERANCE if half else FLOAT32_TOLERANCE
+    differences = ((found - expected).abs() / units).amax(2)  # (batch, boxes)
+    difference, tolerance = (differences.mean(), FLOAT16_TOLERANCE) if half else (differences.max(), FLOAT32_TOLERANCE)
     if not difference <= tolerance:  # NaN too
         raise ValueError(f"its output differs from the model's by {difference:.2g}, and {tolerance} is allowed")
-    return difference
+    return float(differences.max())
+
+
+def lenient_threshold(predictions: Tensor) -> float:
+    """A confidence that the best few hundred of the first image's (boxes, 5 + nc) predictions pass."""
+    confidence = predictions[0, :, 4] * predictions[0, :, 5:].amax(1)
+    return 0.99 * float(confidence.topk(min(TRIED_CANDIDATES, len(confidence))).values[-1])
 
 
 def check_detections(found: Tensor, predictions: Tensor, settings: NmsSettings) -> None:

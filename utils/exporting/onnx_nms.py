@@ -1,7 +1,5 @@
 """Ending an exported ONNX graph with detect.py's NMS."""
 
-from pathlib import Path
-
 import numpy as np
 import onnx
 
@@ -46,8 +44,8 @@ nms (float[batch, boxes, values] decoded) => (float[detections, 7] {OUTPUT}) {{
 _PREFIX = "nms/"
 
 
-def append_nms(path: Path, settings: NmsSettings) -> None:
-    """Rewrite the file so that its output is (n, 7) float32 rows of image, xyxy, confidence and class."""
+def with_nms(network: bytes, settings: NmsSettings) -> bytes:
+    """The ONNX file `network`, with an output of (n, 7) float32 rows of image, xyxy, confidence and class."""
     integers = {f"i{number}": [number] for number in (0, 2, 4, 5)}
     integers |= {"end": [2**31 - 1], "outer_columns": [0, 2], "max_det": [settings.max_det]}
     floats = {
@@ -63,7 +61,7 @@ def append_nms(path: Path, settings: NmsSettings) -> None:
         )
     nms = onnx.compose.add_prefix_graph(nms, _PREFIX)
 
-    model = onnx.load(path)
+    model = onnx.load_from_string(network)
     model.graph.CopyFrom(onnx.compose.merge_graphs(model.graph, nms, io_map=[(OUTPUT, f"{_PREFIX}decoded")]))
     renamed = {OUTPUT: "decoded", _PREFIX + OUTPUT: OUTPUT}
     for node in model.graph.node:
@@ -71,4 +69,4 @@ def append_nms(path: Path, settings: NmsSettings) -> None:
         node.output[:] = [renamed.get(name, name) for name in node.output]
     model.graph.output[0].name = OUTPUT
     model.metadata_props.add(key="nms_conf", value=repr(settings.conf))
-    onnx.save(model, path)
+    return model.SerializeToString()

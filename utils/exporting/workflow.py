@@ -1,6 +1,7 @@
 """What export.py does. An export is written aside and checked, and only then takes its place."""
 
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -8,11 +9,11 @@ import torch
 from models.yolo import Model
 from utils.boxes import round_up
 from utils.checkpoints.loading import build_model, load_checkpoint
-from utils.console import say, warn
+from utils.console import say, silence, warn
 from utils.datasets.description import read_names
 from utils.devices import select_device
 from utils.errors import UserError, require_extra
-from utils.exporting.checking import check_detections, check_predictions, sample_images
+from utils.exporting.checking import check_detections, check_predictions, lenient_threshold, sample_images
 from utils.exporting.writers import write_onnx, write_openvino, write_torchscript
 from utils.inference.exported import OPENVINO_SUFFIX, failing_as, is_exported, load_exported
 from utils.inference.nms import NmsSettings
@@ -98,9 +99,19 @@ def _check(draft: Path, model: Model, images: torch.Tensor, options: ExportOptio
         inputs.append(sample_images(2 if len(images) == 1 else 1, height, width))
     difference = max(check_predictions(exported, model, batch, half=options.half) for batch in inputs)
     if options.nms:
-        from utils.exporting.onnx_nms import append_nms  # imports onnx, which is an extra
-
         settings = NmsSettings(options.conf_thres, options.iou_thres, options.max_det, agnostic=options.agnostic_nms)
-        append_nms(draft, settings)
-        check_detections(load_exported(draft, device)(images), exported(images), settings)
+        _add_checked_nms(draft, images, exported(images), settings, device)
     return difference
+
+
+def _add_checked_nms(
+    draft: Path, images: torch.Tensor, predictions: torch.Tensor, settings: NmsSettings, device: torch.device
+) -> None:
+    """The sample images show no objects, so the graph is first tried with a threshold that lets some boxes through."""
+    from utils.exporting.onnx_nms import with_nms  # imports onnx, which is an extra
+
+    network = draft.read_bytes()
+    for tried in replace(settings, conf=lenient_threshold(predictions)), settings:
+        draft.write_bytes(with_nms(network, tried))
+        with silence():
+            check_detections(load_exported(draft, device)(images), predictions, tried)

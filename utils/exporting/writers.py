@@ -3,6 +3,7 @@
 import copy
 import io
 import json
+import zipfile
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -10,7 +11,6 @@ import torch
 from torch import Tensor, nn
 
 from models.yolo import Model
-from utils.errors import require_extra
 from utils.inference.backends import OPENVINO_METADATA, TORCHSCRIPT_METADATA, import_openvino, quiet_tracing
 from utils.options.export import ExportOptions
 
@@ -38,7 +38,11 @@ def write_torchscript(model: Model, images: Tensor, path: Path, options: ExportO
     metadata = {"shape": images.shape, "stride": _stride(model), "names": model.names, "dynamic": options.dynamic}
     with quiet_tracing():
         traced = torch.jit.trace(_Deployed(model, dtype), images.to(dtype), check_trace=False)
-        path.write_bytes(traced.save_to_buffer({TORCHSCRIPT_METADATA: json.dumps(metadata)}))
+        content = io.BytesIO(traced.save_to_buffer({TORCHSCRIPT_METADATA: json.dumps(metadata)}))
+    with zipfile.ZipFile(content) as whole, zipfile.ZipFile(path, "w") as archive:
+        for record in whole.infolist():
+            if not record.filename.endswith(".debug_pkl"):  # call stacks, which name the user's folders
+                archive.writestr(record.filename, whole.read(record), record.compress_type)
 
 
 def write_onnx(model: Model, images: Tensor, path: Path, options: ExportOptions) -> None:
@@ -55,7 +59,6 @@ def write_openvino(model: Model, images: Tensor, folder: Path, options: ExportOp
 
 
 def _to_onnx(model: Model, images: Tensor, options: ExportOptions, *, half: bool) -> "ModelProto":
-    require_extra("onnx", "onnx")
     import onnx
 
     dtype = torch.float16 if half else torch.float32

@@ -3,6 +3,7 @@
 import ast
 import json
 import os
+import sys
 import warnings
 import zipfile
 from collections.abc import Callable, Iterator, Mapping
@@ -23,6 +24,7 @@ METADATA_KEYS = ("names", "stride", "nms_conf")
 TORCHSCRIPT_METADATA = "config.txt"
 OPENVINO_METADATA = "model_info"
 
+_OPENVINO_TELEMETRY = "openvino_telemetry"
 _TRACE_PLUMBING = {"Constant", "GetAttr", "ListConstruct", "ListUnpack", "TupleConstruct", "TupleUnpack", "NumToTensor"}
 _FILE_OPERATORS = {"save", "from_file"}
 
@@ -42,10 +44,15 @@ def import_onnxruntime() -> ModuleType:
 
 
 def import_openvino() -> ModuleType:
+    """The import itself reports home, unless OpenVINO finds its telemetry package missing and takes a stub for it."""
     require_extra("openvino", "openvino")
-    os.environ["OPENVINO_TELEMETRY_OPTOUT"] = "1"  # or the import itself reports home
-    import openvino
-
+    modules: dict[str, Any] = sys.modules
+    modules.setdefault(_OPENVINO_TELEMETRY, None)  # None makes its import fail
+    try:
+        import openvino
+    finally:
+        if modules[_OPENVINO_TELEMETRY] is None:
+            del modules[_OPENVINO_TELEMETRY]
     return openvino
 
 
@@ -55,6 +62,7 @@ def quiet_tracing() -> Iterator[None]:
     with warnings.catch_warnings():
         for category in (DeprecationWarning, FutureWarning, torch.jit.TracerWarning):
             warnings.simplefilter("ignore", category)
+        warnings.filterwarnings("ignore", "Constant folding")  # of Focus's slices, which are no constants
         yield
 
 

@@ -29,8 +29,12 @@ class Exported:
         self.batch_size, _, height, width = backend.shape
         self.input_size = (height, width) if height and width else None
         self.stride = int(backend.metadata.get("stride") or math.gcd(ASSUMED_STRIDE, height or 0, width or 0))
-        self.nms_conf: float | None = backend.metadata.get("nms_conf")  # what its own NMS demands of a detection
-        self.has_nms = self.nms_conf is not None
+        self.has_nms = "nms_conf" in backend.metadata
+        if self.has_nms:
+            warn(
+                f"{path.name} ends in its own NMS, at confidence {backend.metadata['nms_conf']}. "
+                "Looser thresholds cannot bring back what that drops, so its mAP is lower than the model's"
+            )
         names = backend.metadata.get("names")
         if names is None:  # YOLOv5 v6.1 embeds none
             warn(f"{path} carries no class names, so its classes are numbered. --data names them")
@@ -56,8 +60,10 @@ def load_exported(path: Path, device: torch.device, *, dnn: bool = False) -> Exp
     if not path.exists():
         raise UserError(f"{path} does not exist. export.py makes such files from .pt weights")
     opener = next(opener for ending, opener in _OPENERS.items() if path.name.lower().endswith(ending))
+    if dnn and opener is open_onnx:
+        opener = open_onnx_with_opencv
     with failing_as(f"{path} is damaged, or no export of a detector"):
-        return Exported(path, (open_onnx_with_opencv if dnn else opener)(path, device))
+        return Exported(path, opener(path, device))
 
 
 @contextmanager

@@ -52,7 +52,7 @@ class ExportOptions(Options):
     """The folder for the exports; by default that of the weights, or for a stock name the working folder"""
 
     not_offered: ClassVar[Mapping[str, str]] = {
-        "simplify": "constants are folded in every export",
+        "simplify": "the runtimes simplify a graph as they load it",
         "inplace": "no export changes a tensor in place",
         "train": "exports are for inference, and give decoded boxes",
         "topk_per_class": "--max-det limits an image's detections",
