@@ -109,13 +109,13 @@ def _plan_row(
     for _ in range(1 if "repeats" in block.takes else repeats):
         channels = [features.channels for features in inputs]
         c_in = channels if isinstance(row.sources, list) else channels[0]
-        given = {
+        by_kind: dict[str, list[Any]] = {
             "in, out": [c_in, c_out, *arguments[1:]],
             "in, out, repeats": [c_in, c_out, repeats, *arguments[1:]],
             "in": [c_in, *arguments],
             "nothing": arguments,
-        }[block.takes]
-        call = _bind(block.build, given)
+        }
+        call = _bind(block.build, by_kind[block.takes])
         calls.append(call.args)
         call.apply_defaults()
         output = Features(

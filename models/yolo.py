@@ -128,7 +128,7 @@ class Model(nn.Module):
 
         channels, strides = zip(*(plan.layers[level].output for level in plan.levels), strict=True)
         head = partial(Detect, architecture.nc, architecture.anchors, channels, strides)
-        builders = [*(layer.build for layer in plan.layers), head]
+        builders: list[Callable[[], nn.Module]] = [*(layer.build for layer in plan.layers), head]
         with model_activation(architecture.activation):
             with torch.device("meta"):  # shapes without memory
                 self.model = nn.Sequential(*(build() for build in builders))

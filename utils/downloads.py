@@ -15,6 +15,7 @@ from urllib import request
 from urllib.parse import urlsplit
 
 from filelock import FileLock
+from tqdm import tqdm
 
 from utils.console import progress, say
 from utils.errors import UserError
@@ -63,7 +64,8 @@ def _fetch(url: str, file: IO[bytes]) -> None:
         opener.add_handler(handler())
     with opener.open(url, timeout=TIMEOUT_SECONDS) as response:
         size = response.length  # None where the server does not say
-        with progress(None, Path(urlsplit(url).path).name, total=size, unit="B", unit_scale=True) as bar:
+        bar: tqdm[None] = progress(None, Path(urlsplit(url).path).name, total=size, unit="B", unit_scale=True)
+        with bar:
             while chunk := response.read(CHUNK_BYTES):
                 bar.update(file.write(chunk))
     if size is not None and file.tell() != size:
@@ -79,10 +81,7 @@ class _Entry(NamedTuple):
 def unpack(archive: Path, folder: Path) -> None:
     """Unpack a zip or tar file into `folder`. Nothing appears until all of it is read, and existing files stay."""
     folder.mkdir(parents=True, exist_ok=True)
-    with (
-        FileLock(folder / ".unpacking.lock"),
-        tempfile.TemporaryDirectory(prefix=".unpacking-", dir=folder) as staging,
-    ):
+    with tempfile.TemporaryDirectory(prefix=".unpacking-", dir=folder) as staging:
         try:
             _check_entries(archive)
             _extract(archive, Path(staging))
