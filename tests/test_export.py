@@ -19,6 +19,7 @@ from torchvision.ops import batched_nms, box_convert
 import detect
 import export
 import val
+from models.routing import Concat
 from tests.model_support import around, lively_model, pictures, saved, two_levels
 from tests.support import ROOT
 from utils.datasets.shapes import generate_shapes
@@ -114,7 +115,7 @@ def test_opencv_reads_the_static_onnx(model, static):
 def test_torchscript_has_v61s_config_and_layout(model, static):
     extra = {"config.txt": ""}
     network = torch.jit.load(static / "best.torchscript", _extra_files=extra)
-    assert json.loads(extra["config.txt"]) == {"shape": [1, 3, 64, 64], "stride": 16, "names": NAMES, "dynamic": False}
+    assert json.loads(extra["config.txt"]) == {"shape": [1, 3, 64, 64], "stride": 16, "names": NAMES, "dynamic": True}
     assert_near(network(pictures(1))[0], model(pictures(1))[0])
 
 
@@ -136,12 +137,19 @@ def test_no_export_names_the_users_folders(static):
 @pytest.mark.parametrize("kind", FILES)
 def test_dynamic_takes_any_batch_and_size(model, static, dynamic, kind):
     fixed, free = (load_exported(folder / FILES[kind], CPU) for folder in (static, dynamic))
-    assert (fixed.names, fixed.stride, fixed.batch_size, fixed.input_size) == (NAMES, 16, 1, (64, 64))
+    by_default = (None, None) if kind == "torchscript" else (1, (64, 64))
+    assert (fixed.names, fixed.stride, fixed.batch_size, fixed.input_size) == (NAMES, 16, *by_default)
     assert (free.names, free.stride, free.batch_size, free.input_size) == (NAMES, 16, None, None)
     assert_near(free(pictures(3, 32, 112)), model(pictures(3, 32, 112))[0])
 
 
-@pytest.mark.parametrize("kind", FILES)
+def test_a_trace_with_a_size_fixed_in_it_says_so(weights, tmp_path, monkeypatch):
+    monkeypatch.setattr(Concat, "forward", lambda _, inputs: torch.cat(inputs, 1)[:1])
+    file = load_exported(exported(weights, tmp_path, "torchscript"), CPU)
+    assert (file.batch_size, file.input_size) == (1, (64, 64))
+
+
+@pytest.mark.parametrize("kind", ["onnx", "openvino"])
 def test_batch_size_and_imgsz_shape_the_input(weights, tmp_path, kind, capsys):
     file = load_exported(exported(weights, tmp_path, kind, batch_size=3, imgsz=[30, 48]), CPU)
     assert (file.batch_size, file.input_size) == (3, (32, 48))
@@ -302,10 +310,10 @@ def test_val_scores_a_dynamic_export_as_the_weights(weights, dynamic, dataset, t
 
 
 def test_val_scores_static_exports_alike_with_and_without_dnn(static, dataset, tmp_path):
-    scores = [score(static / name, dataset, tmp_path) for name in FILES.values()]
+    scores = [score(static / name, dataset, tmp_path) for name in ("best.onnx", "best_openvino_model")]
     scores += [score(static / "best.onnx", dataset, tmp_path, dnn=True)]
     scores += [score([static / "best.onnx", static / "best.torchscript"], dataset, tmp_path, dnn=True)]
-    assert scores == pytest.approx([scores[0]] * 5, abs=1e-3)
+    assert scores == pytest.approx([scores[0]] * 4, abs=1e-3)
     assert scores[0] > 0.5
 
 

@@ -64,6 +64,14 @@ def test_a_run_stopped_before_its_first_checkpoint_starts_again(tiny, stopped, t
     assert_same_run(train_in(tmp_path / "whole", tiny), stopped)
 
 
+@pytest.mark.parametrize("epochs", [1, 2])
+def test_last_pt_alone_is_enough(stopped, tmp_path, epochs):
+    (tmp_path / "carried/weights").mkdir(parents=True)
+    last = shutil.copy(stopped / "weights/last.pt", tmp_path / "carried/weights")
+    assert len(results(train.run(resume=last, epochs=epochs).folder)) == epochs
+    assert (tmp_path / "carried/weights/best.pt").exists()
+
+
 def test_a_bare_resume_takes_the_latest_run_and_a_finished_run_can_be_extended(stopped):
     assert train.run(resume=True, project=stopped.parent).folder == stopped
     two = results(stopped)

@@ -69,6 +69,14 @@ def test_the_command_prints_the_table_and_fills_the_run_folder(options, tmp_path
         assert np.asarray(Image.open(tmp_path / "runs/val/exp" / name)).std() > 10
 
 
+def test_an_unlabelled_test_split_serves_for_a_submission_only(options, out, tmp_path):
+    write_scene(tmp_path, "test/c", [(0, 1, 1)], labels=[])
+    options |= {"data": describe(tmp_path, test="images/test"), "task": "test"}
+    assert [found["image_id"] for found in detections(out, **options)] == ["c"]
+    with pytest.raises(UserError, match="no image of 'test' has a label"):
+        validate_in(out, **options)
+
+
 def test_run_returns_what_yolov5_does(options, out):
     figures, by_class, times = val.run(**options, project=out.parent, plots=False)
     assert figures == pytest.approx((1, 5 / 6, (2 + HALF) / 3, (2 + HALF) / 3, 0, 0, 0))

@@ -31,6 +31,7 @@ def nested_aliases():
     [
         pytest.param("a: 1\na: 2", ":2: 'a' is given twice", id="repeated key"),
         pytest.param("a: !!python/name:os.getcwd", "only plain values", id="tag"),
+        pytest.param("a:\N{NO-BREAK SPACE}1\nb: 2", "no-break spaces", id="pasted"),
         pytest.param("- 1", "key: value", id="list"),
         pytest.param("a: [1", "file.yaml:1", id="unclosed"),
         pytest.param("a: é".encode("latin-1"), "Save it as UTF-8", id="latin-1"),

@@ -5,6 +5,7 @@ import gc
 import platform
 import signal
 import sys
+import warnings
 from collections.abc import Callable, Sequence
 from types import FrameType
 from typing import TypeVar
@@ -25,6 +26,7 @@ def run_command(
         chosen = options.from_arguments(arguments, program)
         _keep_freed_memory()
         signal.signal(signal.SIGTERM, _interrupt)
+        warnings.filterwarnings("ignore", r"Image size \(\d+ pixels\) exceeds")  # Pillow's; we have a limit of our own
         work(chosen)
     except (UserError, OSError) as error:
         print(f"Error: {error}", file=sys.stderr)

@@ -27,7 +27,8 @@ def warn(message: str) -> None:
 def progress(items: Iterable[Item] | None, description: str, **settings: Any) -> "tqdm[Item]":
     """A bar that vanishes when done, and is left out of logs that are no terminal."""
     settings = {"leave": False, "dynamic_ncols": True, "disable": _silenced.get() or None} | settings
-    return tqdm(items, description, **settings)
+    bar: tqdm[Any] = tqdm(items, description, **settings)
+    return bar
 
 
 @contextmanager

@@ -12,6 +12,11 @@ from platformdirs import user_cache_path
 from utils.errors import UserError
 
 
+def user_path(name: str | Path) -> Path:
+    """With `~` expanded. `Path.expanduser` would raise for a file such as `~draft.jpg`."""
+    return Path(os.path.expanduser(name))  # noqa: PTH111
+
+
 def cache_folder() -> Path:
     """Holds what can be fetched or made again: stock weights, datasets, decoded images."""
     return Path(os.environ.get("YOLOV5_IOU_CACHE") or user_cache_path("yolov5-iou", appauthor=False))

@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 import yaml
 
 from utils.errors import UserError, did_you_mean
+from utils.files import user_path
 
 ROOT = Path(__file__).resolve().parents[1]  # the clone, or the installed package
 
@@ -55,7 +56,7 @@ _TypedLoader.add_constructor("tag:yaml.org,2002:int", _TypedLoader.construct_dec
 
 def find_yaml(name: str | Path, folder: str) -> Path:
     """`name` where it exists; otherwise the file of that name in the bundled `folder` (hyp, data or models)."""
-    path = Path(name).expanduser()
+    path = user_path(name)
     if path.is_file():
         return path
     bundled = {file.name: file for file in sorted((ROOT / folder).rglob("*.yaml"))}
@@ -75,7 +76,7 @@ def read_yaml(path: Path, *, as_text: bool = False) -> dict[str, Any]:
         raise UserError(f"{path}: a YAML file may have at most {MAX_BYTES:,} bytes")
     values = parse_yaml(content, str(path), as_text=as_text)
     if not isinstance(values, dict | None):
-        raise UserError(f"{path}: expected lines of 'key: value'")
+        raise UserError(f"{path}: expected lines of 'key: value'{_odd_spaces(content)}")
     return {str(key): value for key, value in (values or {}).items()}
 
 
@@ -86,13 +87,19 @@ def parse_yaml(content: str | bytes, source: str, *, as_text: bool = False) -> A
         return yaml.load(content, _TextLoader if as_text else _TypedLoader)
     except yaml.MarkedYAMLError as error:
         line = f":{error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise UserError(f"{source}{line}: {error.problem}") from None
+        raise UserError(f"{source}{line}: {error.problem}{_odd_spaces(content)}") from None
     except yaml.YAMLError:  # the reader's, which has no line
         raise UserError(f"{source}: this is not readable text. Save it as UTF-8") from None
 
 
 def write_yaml(path: Path, values: dict[str, Any]) -> None:
     path.write_text(yaml.safe_dump(values, sort_keys=False, allow_unicode=True), encoding="utf-8")
+
+
+def _odd_spaces(content: str | bytes) -> str:
+    """Text that is pasted from a web page often has them, and the parser's own message then misleads."""
+    has_them = isinstance(content, bytes) and "\N{NO-BREAK SPACE}".encode() in content
+    return ". The file holds no-break spaces; replace them with ordinary ones" if has_them else ""
 
 
 def _check_expansion(content: str | bytes) -> None:

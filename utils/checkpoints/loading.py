@@ -8,7 +8,7 @@ from utils.checkpoints.unpickling import read_saved
 from utils.checkpoints.yolov5 import from_yolov5
 from utils.downloads import download
 from utils.errors import UserError, did_you_mean
-from utils.files import cache_folder
+from utils.files import cache_folder, user_path
 
 STOCK_URL = "https://github.com/ultralytics/yolov5/releases/download/v6.1"
 STOCK_WEIGHTS = [f"yolov5{size}{levels}.pt" for levels in ("", "6") for size in "nsmlx"]
@@ -16,7 +16,7 @@ STOCK_WEIGHTS = [f"yolov5{size}{levels}.pt" for levels in ("", "6") for size in 
 
 def find_weights(name: str | Path) -> Path:
     """The file `name`; or, for a bare stock name, its copy in the cache, which is downloaded on first use."""
-    path = Path(name).expanduser()
+    path = user_path(name)
     if path.is_file():
         return path
     if str(name) in STOCK_WEIGHTS:

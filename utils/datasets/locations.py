@@ -7,7 +7,7 @@ from pathlib import Path
 
 from utils.datasets.faults import MissingError
 from utils.datasets.listing import absolute
-from utils.files import datasets_folder
+from utils.files import datasets_folder, user_path
 
 
 class Locator:
@@ -47,7 +47,7 @@ def short_digest(urls: Sequence[str]) -> str:
 
 def as_path(typed: str) -> Path:
     """A path as it was typed on any system."""
-    return Path(os.path.expanduser(typed.replace("\\", "/")))  # noqa: PTH111  (Path's raises for an unknown ~user)
+    return user_path(typed.replace("\\", "/"))
 
 
 def find_below(root: Path, entry: str) -> Path | None:

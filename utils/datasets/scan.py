@@ -41,6 +41,7 @@ def load_dataset(
     optional: Sequence[str] = (),
     single_cls: bool = False,
     skip_bad: bool = False,
+    needs_labels: bool = True,
 ) -> Dataset:
     """Read the `splits`, and those of `optional` that are described, present and labelled."""
     description = read_description(data)
@@ -53,7 +54,7 @@ def load_dataset(
     found = {}
     for name in dict.fromkeys([*splits, *(name for name in optional if name in description.splits)]):
         try:
-            found[name] = scan.read_split(name)
+            found[name] = scan.read_split(name, needs_labels)
         except MissingError as error:
             if name in splits:
                 scan.faults.fatal.append(str(error))
@@ -90,7 +91,7 @@ class _Scan:
         self.catalogues: dict[Source, Catalogue] = {}
         self._splits: dict[tuple[tuple[Source, ...], int], Split] = {}
 
-    def read_split(self, name: str) -> Split:
+    def read_split(self, name: str, needs_labels: bool) -> Split:
         sources = self.description.splits[name]
         items = [item for source in sources for item in self._catalogue(source).items]
         items, notes = _settle_repeats(items, self.faults, keep=name == "train")
@@ -98,7 +99,7 @@ class _Scan:
         if key not in self._splits:
             self._splits[key] = _read_items(items, name, self.faults)
         split = self._splits[key]
-        if not len(split.classes):
+        if not len(split.classes) and (needs_labels or not len(split)):
             file, advice = self.description.file, self.catalogues[sources[0]].no_labels
             if len(split) < len(items):
                 raise UserError(f"{file}: without its faulty images, '{name}' has no labels left")

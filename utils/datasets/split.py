@@ -60,3 +60,9 @@ class Dataset:
     category_ids: list[int]  # each class's id in COCO results: the annotations' own, or else its index
     splits: dict[str, Split]  # those that were asked for and exist, of train, val and test
     skipped: list[str]  # the faults of the images that `--skip-bad` left out, as `path:line: what is wrong`
+
+    def list_skipped(self, run_folder: Path) -> None:
+        path = run_folder / "skipped.txt"
+        path.unlink(missing_ok=True)
+        if self.skipped:
+            path.write_text("\n".join(self.skipped) + "\n", "utf-8", "backslashreplace")

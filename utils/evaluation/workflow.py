@@ -34,7 +34,14 @@ STUDY_SIZES = range(256, 1537, 128)
 def validate(options: ValOptions) -> Result | list[Result]:
     with nullcontext() if options.noplots or options.task == "speed" else Painter() as painter:
         name = "val" if options.is_series else options.task
-        dataset = load_dataset(options.data, [name], single_cls=options.single_cls, skip_bad=options.skip_bad)
+        is_submission = name == "test" and options.save_json  # a challenge keeps its test labels to itself
+        dataset = load_dataset(
+            options.data,
+            [name],
+            single_cls=options.single_cls,
+            skip_bad=options.skip_bad,
+            needs_labels=not is_submission,
+        )
         split = dataset.splits[name]
         if not split.ordinary.any():
             warn(f"The {name} split has no objects, so every figure is 0")
@@ -55,7 +62,7 @@ def _single(options: ValOptions, dataset: Dataset, reader: ImageReader, painter:
     folder = new_run_folder(options.project, options.name, options.exist_ok)
     if as_labels := options.save_txt or options.save_conf:
         protect_labels(folder)
-    _list_skipped(folder, dataset)
+    dataset.list_skipped(folder)
 
     validator = _validator(options, dataset, reader, options.imgsz)
     validation = validator(runtime)
@@ -80,7 +87,7 @@ def _series(options: ValOptions, dataset: Dataset, reader: ImageReader, painter:
     if options.task == "study" and any(runtime.input_size for runtime in runtimes):
         raise UserError("--task study changes the image size. Use .pt weights, or export with --dynamic")
     folder = new_run_folder(options.project, options.name, options.exist_ok)
-    _list_skipped(folder, dataset)
+    dataset.list_skipped(folder)
     passes, results = [], []
     for weights, runtime in zip(options.weights, runtimes, strict=True):
         for imgsz in STUDY_SIZES if options.task == "study" else [options.imgsz]:
@@ -145,13 +152,6 @@ def _validator(options: ValOptions, dataset: Dataset, reader: ImageReader, imgsz
 def _side(runtime: Runtime, imgsz: int) -> int:
     """The long side at which `runtime` sees the images."""
     return max(runtime.input_size or [round_up(imgsz, runtime.stride)])
-
-
-def _list_skipped(folder: Path, dataset: Dataset) -> None:
-    path = folder / "skipped.txt"
-    path.unlink(missing_ok=True)
-    if dataset.skipped:
-        path.write_text("\n".join(dataset.skipped) + "\n", "utf-8", "backslashreplace")
 
 
 def _result(validation: Validation) -> Result:

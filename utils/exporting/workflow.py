@@ -1,6 +1,7 @@
 """What export.py does. An export is written aside and checked, and only then takes its place."""
 
 import tempfile
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -15,6 +16,7 @@ from utils.devices import select_device
 from utils.errors import UserError, require_extra
 from utils.exporting.checking import check_detections, check_predictions, lenient_threshold, sample_images
 from utils.exporting.writers import write_onnx, write_openvino, write_torchscript
+from utils.files import user_path
 from utils.inference.exported import OPENVINO_SUFFIX, failing_as, is_exported, load_exported
 from utils.inference.nms import NmsSettings
 from utils.options.export import ExportOptions, Format
@@ -35,7 +37,7 @@ def export(options: ExportOptions) -> list[Path]:
         require_extra("openvino", "onnx", "openvino")
     if "onnx" in options.include:
         require_extra("onnx", "onnx", "onnxruntime")
-    stems = [(options.output or Path(name).parent).expanduser() / Path(name).stem for name in options.weights]
+    stems = [user_path(options.output or Path(name).parent) / Path(name).stem for name in options.weights]
     if len(set(stems)) < len(stems):
         raise UserError("Two of the weights have the same name, so one's exports would replace the other's")
 
@@ -77,6 +79,9 @@ def _write_checked(
     kind: Format, model: Model, images: torch.Tensor, path: Path, options: ExportOptions, device: torch.device
 ) -> float:
     """Returns the largest difference from the model's output."""
+    if kind == "torchscript" and not options.dynamic:  # a trace fits any size, unless a user's block has fixed one
+        with suppress(UserError):
+            return _write_checked(kind, model, images, path, options.model_copy(update={"dynamic": True}), device)
     path.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".exporting-", dir=path.parent) as staging:
         draft = Path(staging) / path.name

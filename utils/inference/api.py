@@ -14,9 +14,10 @@ from utils.console import say, silence
 from utils.datasets.images import read_image, to_rgb
 from utils.devices import select_device
 from utils.errors import UserError
+from utils.files import user_path
 from utils.inference.detections import Detections
 from utils.inference.frames import MAX_IMAGE_DOWNLOAD
-from utils.inference.names import safe_name, unique_names, user_path
+from utils.inference.names import safe_name, unique_names
 from utils.inference.nms import NmsSettings
 from utils.inference.predictor import Predictor
 from utils.inference.results import Results

@@ -1,17 +1,11 @@
 """File names for results: safe whatever they are made from, and never shared by two sources."""
 
-import os
 import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from pathlib import Path, PurePath
+from pathlib import PurePath
 
 MAX_NAME_BYTES = 150  # leaves room for numbers and a suffix, within the usual 255
-
-
-def user_path(name: str | Path) -> Path:
-    """With `~` expanded. `Path.expanduser` would raise for a file such as `~draft.jpg`."""
-    return Path(os.path.expanduser(name))  # noqa: PTH111
 
 
 def safe_name(text: str) -> str:

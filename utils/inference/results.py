@@ -13,9 +13,8 @@ from torch import Tensor
 from utils.console import say
 from utils.datasets.images import write_image
 from utils.errors import UserError
-from utils.files import new_run_folder
+from utils.files import new_run_folder, user_path
 from utils.inference.detections import CENTRE_COLUMNS, CORNER_COLUMNS, SCORE_COLUMNS, Detections, fresh_file
-from utils.inference.names import user_path
 
 
 class Results:

@@ -16,6 +16,7 @@ from utils.boxes import PAD_VALUE, round_up, xyxy2xywh
 from utils.checkpoints.loading import build_model, load_checkpoint
 from utils.console import warn
 from utils.errors import UserError
+from utils.files import user_path
 
 
 class Runtime(Protocol):
@@ -172,7 +173,7 @@ def open_weights(name: str | Path) -> Model | Path:
     """A checkpoint's model, or the path of an exported one."""
     from utils.inference.exported import is_exported
 
-    path = Path(name).expanduser()
+    path = user_path(name)
     return path if is_exported(path) else build_model(load_checkpoint(name))
 
 

@@ -14,7 +14,8 @@ from utils.datasets.images import IMAGE_SUFFIXES
 from utils.datasets.listing import absolute, list_files
 from utils.datasets.sources import MAX_LIST_BYTES
 from utils.errors import UserError
-from utils.inference.names import safe_name, unique_names, unique_stems, user_path
+from utils.files import user_path
+from utils.inference.names import safe_name, unique_names, unique_stems
 from utils.inference.urls import file_name, is_url, public_part
 
 VIDEO_SUFFIXES = (".asf", ".avi", ".gif", ".m4v", ".mkv", ".mov", ".mp4", ".mpeg", ".mpg", ".ts", ".webm", ".wmv")

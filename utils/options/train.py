@@ -6,6 +6,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveInt, field_validator, model_validator
 
+from utils.files import user_path
 from utils.metrics import loss_names
 from utils.options.base import IMGSZ_FLAG, Flag, Fraction, OneOrMore, Options, Side, Text
 
@@ -88,7 +89,7 @@ class RunSettings(Options):
 
     def with_absolute_paths(self) -> Self:
         """So that stored options hold from any working directory. Stock and bundled names stay as they are."""
-        paths = {name: Path(getattr(self, name)).expanduser() for name in ("weights", "cfg", "data", "hyp")}
+        paths = {name: user_path(getattr(self, name)) for name in ("weights", "cfg", "data", "hyp")}
         return self.model_copy(update={name: str(path.absolute()) for name, path in paths.items() if path.is_file()})
 
     @field_validator("cache", mode="before")

@@ -14,6 +14,7 @@ from utils.checkpoints.format import Checkpoint
 from utils.datasets.batches import Batch
 from utils.datasets.split import Split
 from utils.errors import require_extra
+from utils.evaluation.outputs import PICTURES
 from utils.files import exclusively, remove_partial_files, replacing
 from utils.hyp import Hyp
 from utils.options.train import TrainOptions
@@ -24,10 +25,7 @@ from utils.yaml_file import write_yaml
 
 DRAWN_BATCHES = 3
 PLACES = {"weights", "cfg", "data", "hyp", "project", "name"}  # options that tell of the user's disk
-_RESULTS = (
-    *("results.csv", "results.png", "metrics.json", "skipped.txt", "labels.jpg", "confusion_matrix.png"),
-    *("*_curve.png", "train_batch?.jpg", "val_batch?_*.jpg", "events.out.tfevents.*"),
-)
+_RESULTS = "results.csv", "results.png", "metrics.json", "labels.jpg", "train_batch?.jpg", "events.out.tfevents.*"
 
 
 @dataclass(frozen=True)
@@ -64,13 +62,11 @@ class RunFolder:
 
     def clear_results(self) -> None:
         """An earlier run's weights stay until new ones replace them: this run may have started from them."""
-        for pattern in _RESULTS:
+        for pattern in *_RESULTS, *PICTURES:
             for file in self.path.glob(pattern):
                 file.unlink()
 
-    def save_settings(self, options: TrainOptions, hyp: Hyp, skipped: list[str]) -> None:
-        if skipped:
-            (self.path / "skipped.txt").write_text("\n".join(skipped) + "\n", "utf-8", "backslashreplace")
+    def save_settings(self, options: TrainOptions, hyp: Hyp) -> None:
         for path, values in (self.hyp, hyp.as_dict()), (self.options, options.as_dict()):
             with replacing(path) as partial:
                 write_yaml(partial, values)

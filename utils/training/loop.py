@@ -31,7 +31,7 @@ class Diverged(UserError):  # noqa: N818
 class Learner:
     def __init__(self, model: Model, hyp: Hyp, options: RunSettings, ranks: Ranks) -> None:
         self.ranks, device = ranks, ranks.device
-        self.model = model.to(device).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.model = model.to(device).to(memory_format=torch.channels_last)
         self.average = MovingAverage(model)
         self.loss = ComputeLoss(model)
         self.optimizer = build_optimizer(model, options.optimizer, hyp)

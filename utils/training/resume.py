@@ -1,11 +1,11 @@
 """Finding the run that `--resume` means, and settling its options. A changed option is applied or refused by name."""
 
 from dataclasses import dataclass
-from pathlib import Path
 
 from utils.checkpoints.format import Checkpoint
 from utils.checkpoints.loading import load_checkpoint
 from utils.errors import UserError
+from utils.files import user_path
 from utils.hyp import Hyp, load_hyp, parse_overrides
 from utils.options.base import flag_of
 from utils.options.train import AUTOMATIC_BATCH, LATEST_RUN, TrainOptions
@@ -77,7 +77,7 @@ def _named_folder(given: TrainOptions) -> RunFolder:
             raise UserError(f"There is no run to resume in {given.project}")
         return RunFolder(max(traces, key=lambda file: file.stat().st_mtime_ns).parent)
 
-    path = Path(given.resume).expanduser()
+    path = user_path(given.resume)
     if path.is_dir():
         return RunFolder(path)
     place = path.absolute() if len(path.parts) < 3 else path

@@ -13,7 +13,7 @@ import torch
 from models.yolo import Model
 from utils.checkpoints.format import Checkpoint, save_checkpoint
 from utils.checkpoints.loading import build_model, load_checkpoint
-from utils.console import say
+from utils.console import say, warn
 from utils.datasets.augment import Augmenter
 from utils.datasets.batches import Batch, BatchPlan, Planner, ProcessLoader, ThreadLoader, weigh_images
 from utils.datasets.split import Split
@@ -86,6 +86,8 @@ class Run:
 
     def epochs(self, folder: RunFolder, painter: Painter | None) -> Iterator[dict[str, float]]:
         """Train to the end, yielding each epoch's row of results once it is saved."""
+        if self.history.best_epoch >= 0 and not self.ranks.decide(folder.best.exists):
+            self._replace_lost_best(folder)
         if not self.finished:
             say(HEADER)
         while not self.finished:
@@ -126,6 +128,17 @@ class Run:
         say(f"\n{folder.best}, from epoch {self.history.best_epoch}:")
         print_table(best.metrics, per_class=True)
         return TrainingResult(folder.path, latest.metrics, best.metrics)
+
+    def _replace_lost_best(self, folder: RunFolder) -> None:
+        """People often carry only last.pt to the machine on which they resume."""
+        warn(f"{folder.best} is missing, so the best epoch is sought from the latest on")
+        weights = shipped(self.learner.average.model, self.hyp, self.options)
+        self._latest = self._best = self._validate(weights)
+        self.history.best_epoch = len(self.history.rows) - 1
+        self.history.rows[-1]["fitness"] = float(self._best.metrics.fitness)
+        self._unsaved_best = weights
+        if self.ranks.is_first:
+            self._save(folder, weights)
 
     def _plan(self, epoch: int) -> list[BatchPlan]:
         weights = None

@@ -60,7 +60,8 @@ def train(
                 folder.clear_results()
                 if painter:
                     folder.draw_labels(painter, run.split, run.data.dataset.names)
-            folder.save_settings(run.options, hyp, run.data.dataset.skipped)
+            folder.save_settings(run.options, hyp)
+            run.data.dataset.list_skipped(folder.path)
             if options.tensorboard:
                 board = stack.enter_context(folder.open_tensorboard(len(run.history.rows)))
         say(f"Run folder: {folder.path}\n")
