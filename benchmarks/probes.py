@@ -1,36 +1,41 @@
-"""Work that is timed inside its process, which prints the seconds of one call. The peer's Python runs this file too."""
+"""Work that is timed inside its process, which prints the seconds of one item. The peer's Python runs this file too."""
 
-import itertools
-import statistics
 import sys
 import time
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import cv2
 import yaml
 
-SECONDS = 4
-WARM_UP_CALLS = 5
-SIDE = 640
+SECONDS, WARM_UP_SECONDS = 2, 0.3
+SIDE, EPOCHS = 640, 3
 
-Call = Callable[[], object]
+Call = Callable[[], int]  # returns how many items it has made
 
 
 def our_samples(data: str, cache: str) -> Call:
+    """With the default cache, the decoding that fills it is timed too."""
+    from utils.command import tune_process
+
+    tune_process()
     from utils.datasets.augment import Augmenter
     from utils.datasets.batches import Planner, make_batch
-    from utils.datasets.scan import load_dataset
-    from utils.datasets.store import ImageStore
     from utils.hyp import Hyp
+    from utils.options.train import TrainOptions
+    from utils.training.data import TrainingData
 
-    split = load_dataset(data, ["train"]).splits["train"]
-    store = ImageStore(split, SIDE)
-    store.keep("ram" if cache == "ram" else "none", workers=1)
-    augment, planner = Augmenter(split, store, Hyp()), Planner(split, SIDE, stride=32, batch_size=1, seed=0)
-    plans = (plan for epoch in itertools.count() for plan in planner.plan(epoch))
+    loaded = TrainingData.load(TrainOptions.from_keywords({"data": data, "cache": cache or None, "workers": 1}))
+    split = loaded.dataset.splits["train"]
+    planner = Planner(split, SIDE, stride=32, batch_size=1, seed=0)
     cv2.setNumThreads(0)  # one worker has one core
-    return lambda: make_batch(augment, next(plans))
+
+    def epochs() -> int:
+        augment = Augmenter(split, (loaded if cache else replace(loaded, _stores={})).images(SIDE), Hyp())
+        return sum(len(make_batch(augment, plan).files) for epoch in range(EPOCHS) for plan in planner.plan(epoch))
+
+    return epochs
 
 
 def peer_samples(data: str, cache: str) -> Call:
@@ -39,34 +44,29 @@ def peer_samples(data: str, cache: str) -> Call:
     hyp = yaml.safe_load((Path(__file__).parents[1] / "hyp/hyp.scratch-low.yaml").read_bytes())
     folder = yaml.safe_load(Path(data).read_bytes())["train"]
     samples = LoadImagesAndLabels(folder, SIDE, augment=True, hyp=hyp, cache_images=cache == "ram" and cache)
-    indices = itertools.cycle(range(len(samples)))
     cv2.setNumThreads(0)
-    return lambda: samples[next(indices)]
+    return lambda: sum(bool(samples[index]) for _ in range(EPOCHS) for index in range(len(samples)))
 
 
 def our_api(weights: str, image: str, device: str) -> Call:
     from utils.inference.api import load
 
     model = load(weights, device=device)
-    return lambda: model(image).xyxy[0].tolist()
+    return lambda: len([rows.tolist() for rows in model(image).xyxy])
 
 
 def peer_api(weights: str, image: str, device: str) -> Call:
     from yolov5 import load
 
     model = load(weights, device=device)
-    return lambda: model(image).xyxy[0].tolist()
+    return lambda: len([rows.tolist() for rows in model(image).xyxy])
 
 
-def mean_seconds(call: Call) -> float:
-    for _ in range(WARM_UP_CALLS):
-        call()
-    times: list[float] = []
-    while sum(times) < SECONDS:
-        start = time.perf_counter()
-        call()
-        times.append(time.perf_counter() - start)
-    return statistics.fmean(times)
+def seconds_an_item(call: Call, at_least: float) -> float:
+    start, items = time.perf_counter(), 0
+    while (took := time.perf_counter() - start) < at_least:
+        items += call()
+    return took / items
 
 
 def main(arguments: Sequence[str]) -> int:
@@ -76,7 +76,9 @@ def main(arguments: Sequence[str]) -> int:
         "samples": (our_samples, peer_samples),
         "api": (our_api, peer_api),
     }
-    print(mean_seconds(probes[name][is_peer](*values)))
+    call = probes[name][is_peer](*values)
+    seconds_an_item(call, WARM_UP_SECONDS)
+    print(seconds_an_item(call, SECONDS))
     return 0
 
 

@@ -64,7 +64,7 @@ def _detect_exported(kind: str, side: Side) -> Job:
     return _detect(side, exported)
 
 
-def _samples(side: Side, cache: str, large: bool = False) -> Job:
+def _samples(cache: str, side: Side, large: bool = False) -> Job:
     return side.probe("samples", side.workspace.large_data if large else side.workspace.data, cache)
 
 
@@ -91,9 +91,11 @@ ROWS = {
     "detect": Row("`detect.py`", _detect),
     "help": Row("`train.py --help`", lambda side: side.job("train", "--help")),
     "mistake": Row("`train.py --epochz 3`", lambda side: side.job("train", "--epochz", 3, status=2)),
-    "samples-cached": Row("An augmented sample, cached", lambda side: _samples(side, "ram"), "ms"),
-    "samples": Row("An augmented sample, from JPEGs", lambda side: _samples(side, "none"), "ms"),
-    "samples-large": Row("An augmented sample, from 12 MP JPEGs", lambda side: _samples(side, "none", True), "ms"),
+    "samples": Row("A sample, default flags", partial(_samples, ""), "ms"),
+    "samples-cached": Row("A sample, `--cache ram`", partial(_samples, "ram"), "ms"),
+    "samples-uncached": Row("A sample, `--cache none`", partial(_samples, "none"), "ms"),
+    "large": Row("A sample from 12 MP, default flags", partial(_samples, "", large=True), "ms"),
+    "large-uncached": Row("A sample from 12 MP, `--cache none`", partial(_samples, "none", large=True), "ms"),
     "train-s": Row("yolov5s: `train.py --epochs 1`", _train_small),
     "val-s": Row("yolov5s: `val.py`", lambda side: _val(side, weights=_small_weights(side))),
     "detect-s": Row("yolov5s: `detect.py`", lambda side: _detect(side, _small_weights(side))),

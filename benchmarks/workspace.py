@@ -14,7 +14,7 @@ from utils.console import silence
 from utils.datasets.scan import load_dataset
 from utils.yaml_file import write_yaml
 
-LARGE_IMAGES, LARGE_SIZE = 16, (4000, 3000)
+LARGE_IMAGES, LARGE_SIZE = 8, (4000, 3000)
 VIDEO_SIZE, VIDEO_SCENES, SCENE_FRAMES = (1280, 720), 10, 30
 
 
@@ -47,7 +47,7 @@ class Workspace:
         rng = np.random.default_rng(0)
         for file in description.parent.glob("images/train/*"):
             image = cv2.resize(_read(file), LARGE_SIZE, interpolation=cv2.INTER_CUBIC)
-            cv2.imwrite(str(file), cv2.add(image, rng.integers(0, 8, image.shape).astype(np.uint8)))
+            cv2.imwrite(str(file), cv2.add(image, rng.integers(0, 8, (*LARGE_SIZE[::-1], 3), np.uint8)))
         return description
 
     @property

@@ -5,6 +5,9 @@ from hypothesis import settings
 
 from tests.support import SHARED
 
+if "PYTEST_XDIST_WORKER" in os.environ:
+    os.environ["OMP_NUM_THREADS"] = "1"  # the workers have taken the cores; torch is not imported yet
+
 settings.register_profile("quick", derandomize=True, deadline=None, database=None, max_examples=50)
 settings.load_profile("quick")
 

@@ -8,6 +8,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from matplotlib.colors import hsv_to_rgb, rgb_to_hsv
 
 from utils.boxes import xywh2xyxy, xyxy2xywh
 from utils.datasets import augment as augment_module
@@ -152,6 +153,19 @@ def test_a_cut_polygon_gets_the_box_of_what_is_left():
     np.testing.assert_allclose(warp_objects(objects, shift(0, 0), (200, 200), (100, 100)).boxes, [[80, 40, 100, 60]])
 
 
+@pytest.mark.parametrize("gains", [(1.015, 1.7, 0.6), (0.985, 0.3, 1.4), (1.4, 1, 1), (1.9, 1.2, 1.1)])
+def test_colours_shift_as_in_floating_point(gains):
+    image = np.random.default_rng(0).integers(0, 256, (40, 64, 3), np.uint8)
+    hsv = rgb_to_hsv(image / 255)
+    is_red = hsv[..., 0] > 0.99  # 360 degrees round to 0, which no gain moves
+    hsv *= gains
+    expected = 255 * hsv_to_rgb(np.dstack([hsv[..., 0] % 1, hsv[..., 1:].clip(0, 1)]))
+    shift_colours(image, np.array(gains))
+    error = np.abs(image - expected)[~is_red]
+    assert error.max() <= 20  # a hue step of two degrees is 8.5 levels, and is rounded twice
+    assert error.mean() < 1.5
+
+
 def test_colour_gains():
     image = np.array([[[0, 200, 0], [200, 100, 100]]], np.uint8)
     shift_colours(image, np.array([2, 0.5, 0.5]))  # green at 120 degrees turns to blue at 240
@@ -218,7 +232,7 @@ def test_label_noise_is_bounded_seeded_and_in_memory(splits):
     np.testing.assert_allclose([*noisy.polygon(3).min(0), *noisy.polygon(3).max(0)], noisy.boxes[3], atol=1e-5)
 
 
-@pytest.mark.parametrize("cache", ["ram", "disk"])
+@pytest.mark.parametrize("cache", ["ram", "disk", "scratch"])
 def test_caches_hold_the_same_pixels_and_see_edits(tmp_path, cache):
     for folder, level in ("a", 50), ("b", 200):
         for kind in "images", "labels":

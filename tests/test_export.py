@@ -144,7 +144,7 @@ def test_dynamic_takes_any_batch_and_size(model, static, dynamic, kind):
 
 
 def test_a_trace_with_a_size_fixed_in_it_says_so(weights, tmp_path, monkeypatch):
-    monkeypatch.setattr(Concat, "forward", lambda _, inputs: torch.cat(inputs, 1)[:1])
+    monkeypatch.setattr(Concat, "forward", lambda _, inputs: torch.cat(inputs, 1)[: len(inputs[0])])
     file = load_exported(exported(weights, tmp_path, "torchscript"), CPU)
     assert (file.batch_size, file.input_size) == (1, (64, 64))
 

@@ -2,6 +2,8 @@
 
 import json
 import shutil
+from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -12,6 +14,7 @@ import val
 from tests.support import run_script
 from tests.training_support import assert_same_run, learner_state, results, tiny_setup, train_in
 from utils.checkpoints.loading import load_checkpoint
+from utils.datasets.images import read_image
 from utils.errors import UserError
 from utils.hyp import load_hyp
 from utils.training import loop
@@ -77,6 +80,18 @@ def test_best_holds_the_average_and_scores_what_training_reported(tiny, plain, t
 @pytest.mark.parametrize("changes", [{"workers": 0}, {"cache": "disk"}, {"cache": "none", "workers": 4}])
 def test_workers_and_cache_change_nothing(tiny, plain, tmp_path, changes):
     assert_same_run(plain, train_in(tmp_path / "run", tiny, **changes))
+
+
+@pytest.mark.parametrize(("free", "decodes_once"), [(10**12, True), (10**4, False)])
+def test_a_large_dataset_is_decoded_once_where_the_disk_has_room(
+    tiny, plain, tmp_path, monkeypatch, free, decodes_once
+):
+    monkeypatch.setattr("utils.training.data.AUTOMATIC_CACHE_BYTES", 0)
+    monkeypatch.setattr("shutil.disk_usage", lambda _: SimpleNamespace(free=free))
+    monkeypatch.setattr("utils.datasets.store.read_image", reader := Mock(wraps=read_image))
+    assert_same_run(plain, train_in(tmp_path / "run", tiny))
+    files = [call.args[0] for call in reader.call_args_list]
+    assert (len(files) == len(set(files))) == decodes_once
 
 
 def test_a_saved_hyp_repeats_the_run(tiny, tmp_path):

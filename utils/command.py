@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+import os
 import platform
 import signal
 import sys
@@ -24,7 +25,7 @@ def run_command(
     """Parse `arguments`, do the `work`, and return the exit status."""
     try:
         chosen = options.from_arguments(arguments, program)
-        _keep_freed_memory()
+        tune_process()
         signal.signal(signal.SIGTERM, _interrupt)
         warnings.filterwarnings("ignore", r"Image size \(\d+ pixels\) exceeds")  # Pillow's; we have a limit of our own
         work(chosen)
@@ -43,8 +44,12 @@ def _interrupt(number: int, frame: FrameType | None) -> None:
     raise KeyboardInterrupt
 
 
-def _keep_freed_memory() -> None:
-    """glibc hands large blocks back to the kernel, so each step would page-fault on all its activations anew."""
+def tune_process() -> None:
+    """To be called before torch is imported."""
+    # torch's idle threads would spin for milliseconds, on cores that readers, writers and other runs are waiting for.
+    if "OMP_WAIT_POLICY" not in os.environ:
+        os.environ.setdefault("GOMP_SPINCOUNT", "5000")
+    # glibc hands large blocks back to the kernel, so each step would page-fault on all its activations anew.
     if platform.libc_ver()[0] == "glibc":
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(_M_MMAP_MAX, 0)

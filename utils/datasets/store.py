@@ -3,6 +3,7 @@
 import hashlib
 import os
 import shutil
+import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Literal
@@ -18,7 +19,7 @@ from utils.datasets.split import Split
 from utils.errors import UserError
 from utils.files import cache_folder, replacing
 
-Cache = Literal["ram", "disk", "none"]
+Cache = Literal["ram", "disk", "scratch", "none"]
 
 
 class ImageStore:
@@ -38,12 +39,26 @@ class ImageStore:
         return int(self._starts[-1])
 
     def keep(self, cache: Cache, workers: int) -> None:
-        """Decode every image now, into memory or into a file of the cache folder."""
+        """Decode every image now, into memory, a file of the cache folder, or one that ends with the process."""
         if cache == "ram":
             self._require_room(psutil.virtual_memory().available, "memory", "--cache disk")
             self._pixels = self._fill(np.empty(self.nbytes, np.uint8), workers)
         elif cache == "disk":
             self._pixels = np.asarray(np.memmap(self._cache_file(workers), np.uint8, "r", shape=self.nbytes))
+        elif cache == "scratch":
+            with tempfile.TemporaryFile() as file:
+                self._pixels = self._fill(np.asarray(np.memmap(file, np.uint8, "w+", shape=self.nbytes)), workers)
+
+    def gains_from_scratch(self, processes: int) -> bool:
+        """Whether a file of pixels for each of the `processes` has room, and is surely faster than decoding.
+
+        It is where the system can keep it in memory, or where it is smaller than the images' own files. Unlike an
+        array, a mapped file cannot take a container past its memory limit.
+        """
+        total = self.nbytes * processes
+        if total > shutil.disk_usage(tempfile.gettempdir()).free / 4:
+            return False
+        return total < psutil.virtual_memory().available / 2 or total < sum(map(os.path.getsize, self.split.files))
 
     def _decode(self, index: int) -> np.ndarray:
         size = self.sizes[index]

@@ -73,7 +73,7 @@ class RunSettings(Options):
     skip_bad: bool = False
     """Go on without faulty images, and list them in the run folder"""
     cache: Annotated[Literal["ram", "disk", "none"] | None, Flag(bare="ram")] = None
-    """Where to keep decoded images; by default in memory where all of them take under 1 GB"""
+    """Where to keep decoded images; by default in memory up to 1 GB, and beyond in a temporary file if that pays"""
     device: Text = ""
     """cpu, or GPU numbers such as 0 or 0,1; by default the first GPU, or else the CPU"""
     workers: NonNegativeInt = 8

@@ -98,7 +98,7 @@ def _make_runs(
                 tracker.on_finish(run, run.read_scores())
         else:
             # Images that are to be kept go into one file, which all processes map.
-            cache = "disk" if data.keeps_in_memory(imgsz) else data.cache
+            cache = "disk" if data.keeps_in_memory(imgsz) else data.cache or "none"
             TrainingData(data.dataset, cache, data.workers).images(imgsz)
             runner = replace(runner, data=TrainingData(data.dataset, cache, data.workers))
             run_on_devices(runner, runs, devices, {arm.hyp.base for arm in arms}, tracker)

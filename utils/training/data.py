@@ -12,6 +12,7 @@ from utils.datasets.split import Dataset
 from utils.datasets.store import Cache, ImageStore
 from utils.errors import UserError
 from utils.options.train import RunSettings
+from utils.training.ranks import ranks_here
 
 AUTOMATIC_CACHE_BYTES = 10**9
 
@@ -40,7 +41,11 @@ class TrainingData:
         """The training images, decoded by now unless they are not to be kept."""
         if imgsz not in self._stores:
             store = ImageStore(self.dataset.splits["train"], imgsz)
-            store.keep(self.cache or ("ram" if self.keeps_in_memory(imgsz) else "none"), self.workers)
+            if self.keeps_in_memory(imgsz):
+                store.keep("ram", self.workers)
+            else:
+                automatic = self.cache is None and store.gains_from_scratch(ranks_here())
+                store.keep("scratch" if automatic else self.cache or "none", self.workers)
             self._stores[imgsz] = store
         return self._stores[imgsz]
 

@@ -47,6 +47,11 @@ class Ranks:
         return tensor.cpu()
 
 
+def ranks_here() -> int:
+    """How many processes of the run share this machine."""
+    return int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+
+
 @contextmanager
 def join_ranks(device_names: str) -> Iterator[Ranks]:
     devices = select_devices(device_names)

@@ -31,7 +31,7 @@ from utils.training.folder import RunFolder, shipped
 from utils.training.history import HEADER, History
 from utils.training.loop import Learner, train_epoch
 from utils.training.optimizer import Schedule
-from utils.training.ranks import Ranks
+from utils.training.ranks import Ranks, ranks_here
 
 
 @dataclass(frozen=True)
@@ -174,8 +174,7 @@ class Run:
 
 
 def _loader(augment: Augmenter, workers: int, ranks: Ranks) -> Callable[[list[BatchPlan]], Iterator[Batch]]:
-    ranks_here = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-    workers = min(workers, max((os.cpu_count() or 1) // ranks_here, 1))
+    workers = min(workers, max((os.cpu_count() or 1) // ranks_here(), 1))
     if ranks.device.type == "cuda" and workers and sys.platform == "linux":
         return ProcessLoader(augment, workers, pin=True)
     return ThreadLoader(augment, workers, ahead=ranks.device.type != "cpu" and workers > 0)

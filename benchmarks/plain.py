@@ -1,0 +1,42 @@
+"""`python -m benchmarks.plain PROGRAM ARGUMENTS` runs our own PROGRAM without its fast paths.
+
+This is the baseline where there is no peer: the default allocator and thread settings, contiguous tensors, the whole
+head, whole JPEGs decoded for every sample, and all of a mosaic's canvas.
+"""
+
+import sys
+from importlib import import_module
+from typing import Any
+from unittest.mock import patch
+
+
+def turn_off_fast_paths() -> None:
+    import torch
+
+    from models.levels import DenseLevel
+    from models.yolo import Detect, Model
+
+    run_model, run_head = Model.forward, Detect.forward
+
+    def whole_head(head: Detect, features: list[torch.Tensor], lazy: bool = False) -> Any:
+        output = run_head(head, features)
+        return [DenseLevel(logits) for logits in (output if head.training else output[1])] if lazy else output
+
+    replacements = {
+        "torch.channels_last": torch.contiguous_format,
+        "models.yolo.Model.forward": lambda model, x, lazy=False: run_model(model, x.contiguous(), lazy),
+        "models.yolo.Detect.forward": whole_head,
+        "utils.inference.predictor.CPU_BATCH_PIXELS": sys.maxsize,
+        "utils.datasets.images._REDUCTIONS": {},
+        "utils.datasets.augment.visible_window": lambda warp, canvas, output: (0, 0, canvas[1], canvas[0]),
+        "utils.training.data.AUTOMATIC_CACHE_BYTES": 0,
+        "utils.datasets.store.ImageStore.gains_from_scratch": lambda *_: False,
+        "utils.command.tune_process": lambda: None,
+    }
+    for name, replacement in replacements.items():
+        patch(name, replacement).start()  # fails where the name no longer exists
+
+
+if __name__ == "__main__":
+    turn_off_fast_paths()
+    sys.exit(import_module(sys.argv[1]).main(sys.argv[2:]))
