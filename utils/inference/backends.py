@@ -70,6 +70,7 @@ def open_onnx(path: Path, device: torch.device) -> Backend:
     onnxruntime = import_onnxruntime()
     settings = onnxruntime.SessionOptions()
     settings.intra_op_num_threads = torch.get_num_threads()
+    settings.add_session_config_entry("session.intra_op.allow_spinning", "0")  # between runs, others need the cores
     settings.log_severity_level = 4  # errors are raised, and need not be printed too
     providers: list[Any] = ["CPUExecutionProvider"]
     if device.type == "cuda" and "CUDAExecutionProvider" in onnxruntime.get_available_providers():
@@ -79,7 +80,7 @@ def open_onnx(path: Path, device: torch.device) -> Backend:
     dtype = torch.float16 if source.type == "tensor(float16)" else torch.float32
 
     def run(images: Tensor) -> Tensor:
-        return torch.from_numpy(session.run([output.name], {source.name: images.to("cpu", dtype).numpy()})[0])
+        return torch.from_numpy(session.run([output.name], {source.name: _array(images.to(dtype))})[0])
 
     shape = [length if isinstance(length, int) else None for length in source.shape]
     return Backend(run, shape, _literals(session.get_modelmeta().custom_metadata_map))
@@ -98,7 +99,7 @@ def open_onnx_with_opencv(path: Path, device: torch.device) -> Backend:
     network = cv2.dnn.readNetFromONNX(np.fromfile(path, np.uint8))
 
     def run(images: Tensor) -> Tensor:
-        network.setInput(images.cpu().numpy())
+        network.setInput(_array(images))
         return torch.tensor(network.forward(model.graph.output[0].name))
 
     return Backend(run, shape, metadata)
@@ -119,7 +120,7 @@ def open_openvino(path: Path, device: torch.device) -> Backend:
         for key in METADATA_KEYS
         if model.has_rt_info([OPENVINO_METADATA, key])
     }
-    return Backend(lambda images: torch.from_numpy(compiled(images.cpu().numpy())[0]), shape, _literals(metadata))
+    return Backend(lambda images: torch.from_numpy(compiled(_array(images))[0]), shape, _literals(metadata))
 
 
 def open_torchscript(path: Path, device: torch.device) -> Backend:
@@ -149,6 +150,10 @@ def open_torchscript(path: Path, device: torch.device) -> Backend:
             return network(images.to(device, dtype))[0]
 
     return Backend(run, shape, metadata)
+
+
+def _array(images: Tensor) -> np.ndarray:
+    return images.cpu().contiguous().numpy()
 
 
 def _literals(metadata: Mapping[str, str]) -> dict[str, Any]:

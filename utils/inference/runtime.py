@@ -131,7 +131,7 @@ class ExportedRuntime:
 
     @torch.inference_mode()
     def candidates(self, batch: np.ndarray, conf: float) -> list[Tensor]:
-        output = self.exported(network_input(batch, self.device, torch.float32).contiguous()).float()
+        output = self.exported(network_input(batch, self.device, torch.float32))
         predictions = self._as_predictions(output, len(batch)) if self.exported.has_nms else list(output)
         return [rows[rows[:, 4] > conf] for rows in predictions]
 
