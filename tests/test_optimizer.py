@@ -87,3 +87,26 @@ def test_the_automatic_batch_follows_memory_and_area(model):
     batch = largest_batch(model, 640, torch.float32, 16 * 2**30)
     assert 50 < batch < 150  # yolov5n's feature maps at 640 px take about 110 MB an image in float32
     assert largest_batch(model, 320, torch.float16, 16 * 2**30) == pytest.approx(8 * batch, rel=0.02)
+
+
+def test_momentum_warms_up_from_zero(model):
+    hyp = Hyp(warmup_momentum=0)
+    optimizer, schedule = build_optimizer(model, "SGD", hyp), Schedule(hyp, 10, 100, 16, cosine=False)
+    for epoch, momentum in (0, 0), (1, 0.937 / 3), (3, 0.937):
+        schedule.apply(optimizer, epoch, 0)
+        sum(parameter.sum() for parameter in model.parameters()).backward()
+        optimizer.step()
+        assert [group["momentum"] for group in optimizer.param_groups] == pytest.approx([momentum] * 3)
+
+
+def test_a_first_step_that_float16_skips_leaves_no_momentum(monkeypatch):
+    monkeypatch.setattr(torch, "empty_like", lambda tensor: torch.full_like(tensor, 7))  # what memory may hold
+    layer = torch.nn.Linear(4, 1, bias=False)
+    start = layer.weight.detach().clone()
+    optimizer, scaler = build_optimizer(layer, "SGD", Hyp(lr0=0.1, momentum=0.9)), torch.amp.GradScaler("cpu")
+    for slope in math.inf, 1:
+        scaler.scale(slope * layer.weight.sum()).backward()
+        scaler.step(optimizer)
+        scaler.update()
+        optimizer.zero_grad()
+    torch.testing.assert_close(layer.weight, start - 0.1 * (1 + 0.9))

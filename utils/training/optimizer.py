@@ -1,6 +1,7 @@
 """The optimizer, its schedule, and the moving average of the weights."""
 
 import copy
+import itertools
 import math
 from dataclasses import dataclass
 
@@ -28,7 +29,11 @@ def build_optimizer(model: nn.Module, name: str, hyp: Hyp) -> torch.optim.Optimi
             groups[BIAS_GROUP if key.endswith("bias") else int(parameter.ndim > 1)].append(parameter)
     parameters = [{"params": group} for group in groups]
     if name == "SGD":
-        return torch.optim.SGD(parameters, hyp.lr0, hyp.momentum, nesterov=hyp.momentum > 0, fused=True)
+        optimizer = torch.optim.SGD(parameters, hyp.lr0, hyp.momentum, nesterov=True, fused=True)
+        # Fused SGD fills its buffers in its first step. Where float16's scaler skips that, they would hold garbage.
+        for parameter in itertools.chain(*groups):
+            optimizer.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
+        return optimizer
     kind = {"Adam": torch.optim.Adam, "AdamW": torch.optim.AdamW}[name]
     return kind(parameters, hyp.lr0, (hyp.momentum, 0.999), weight_decay=0, fused=True)
 
@@ -54,7 +59,7 @@ class Schedule:
         for index, group in enumerate(optimizer.param_groups):
             group["lr"] = _between(hyp.warmup_bias_lr if index == BIAS_GROUP else 0, rate, warmth)
             group["weight_decay"] = decays[index]
-            if group.get("momentum"):
+            if "momentum" in group:
                 group["momentum"] = _between(hyp.warmup_momentum, hyp.momentum, warmth)
         return max(round(_between(1, NOMINAL_BATCH / self.batch_size, warmth)), 1)
 
