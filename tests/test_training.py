@@ -11,6 +11,7 @@ from PIL import Image
 
 import train
 import val
+from models.catalog import BLOCKS, Block
 from tests.support import run_script
 from tests.training_support import assert_same_run, learner_state, results, tiny_setup, train_in
 from utils.checkpoints.loading import load_checkpoint
@@ -19,7 +20,7 @@ from utils.errors import UserError
 from utils.hyp import load_hyp
 from utils.training import loop
 from utils.training.loop import Diverged
-from utils.yaml_file import read_yaml
+from utils.yaml_file import read_yaml, write_yaml
 
 
 @pytest.fixture(scope="module")
@@ -161,6 +162,16 @@ def test_frozen_layers_keep_weights_and_statistics(tiny, plain, tmp_path, freeze
 def test_which_epochs_are_validated(tiny, tmp_path, changes, validated):
     folder = train_in(tmp_path / "run", tiny, epochs=5, batch_size=16, **changes)
     assert [row["epoch"] for row in results(folder) if row["metrics/mAP_0.5"] is not None] == validated
+
+
+def test_a_users_block_without_weights_trains(tiny, tmp_path, monkeypatch):
+    monkeypatch.setitem(BLOCKS, "Drop", Block(lambda share: torch.nn.Dropout2d(share), takes="nothing"))
+    architecture, losses = read_yaml(tiny["cfg"]), []
+    for share in 0, 0.5:
+        architecture["backbone"][2] = [-1, 1, "Drop", [share]]
+        write_yaml(tmp_path / "drop.yaml", architecture)
+        losses.append(results(train_in(tmp_path / "run", tiny, cfg=tmp_path / "drop.yaml", epochs=1))[0])
+    assert losses[0]["train/box_loss"] != losses[1]["train/box_loss"]
 
 
 def test_nosave_and_save_period(tiny, tmp_path):

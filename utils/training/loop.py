@@ -48,7 +48,7 @@ class Learner:
     def begin_epoch(self) -> None:
         self.model.train()
         for layer in self.model.model:
-            if not any(parameter.requires_grad for parameter in layer.parameters()):
+            if {parameter.requires_grad for parameter in layer.parameters()} == {False}:
                 layer.eval()  # a frozen layer keeps its batch-norm statistics too
         self.loss.train()
 
