@@ -1,6 +1,8 @@
 """Augmentation, on pictures whose objects can be found again by their colour."""
 
+import multiprocessing
 import os
+import subprocess
 
 import cv2
 import numpy as np
@@ -261,3 +263,13 @@ def test_damage_that_a_worker_finds_is_one_line(tmp_path):
     (tmp_path / "images/3.png").write_bytes(b"")
     with pytest.raises(UserError, match=r"^[^\n]*3\.png[^\n]*$"):
         list(ProcessLoader(augmenter(split), 1, pin=False)(Planner(split, SIDE, 32, 4, 0).plan(0)))
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="worker processes are forked")
+def test_a_worker_takes_sigterm_for_no_crash(splits):
+    others, load = set(multiprocessing.active_children()), ProcessLoader(augmenter(splits[False]), 1, pin=False)
+    list(load(Planner(splits[False], SIDE, 32, 4, 0).plan(0)))
+    (worker,) = set(multiprocessing.active_children()) - others
+    subprocess.run(["sh", "-c", f"kill {worker.pid}"], check=True)  # DataLoader excuses a signal from the parent
+    worker.join(60)
+    assert worker.exitcode == 0

@@ -5,6 +5,7 @@ the number of workers or ranks, and a resumed run needs no saved generator.
 """
 
 import itertools
+import os
 import signal
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -163,6 +164,8 @@ class _Batches(Dataset[Batch | UserError]):
 
 def _start_worker(_: int) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent ends its workers
+    # Schedulers and torchrun signal every process. DataLoader would report a worker that dies of it as a crash.
+    signal.signal(signal.SIGTERM, lambda *_: os._exit(0))
 
 
 def _generator(seed: int, *place: int) -> np.random.Generator:
