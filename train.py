@@ -24,10 +24,18 @@ def _work(options: TrainOptions) -> Any:
     return check(options) if options.check else train(options)
 
 
+def _device_names(options: TrainOptions) -> str:
+    if not options.resume or "device" in options.model_fields_set:
+        return options.device
+    from utils.training.resume import find_run
+
+    return find_run(options).options.device
+
+
 def _work_on_each_device(options: TrainOptions) -> None:
     """`--device 0,1` starts this command again under torchrun."""
-    devices = len(options.device.split(","))
-    if devices > 1 and "WORLD_SIZE" not in os.environ and not (options.check or options.evolve):
+    may_start_ranks = "WORLD_SIZE" not in os.environ and not (options.check or options.evolve)
+    if may_start_ranks and (devices := len(_device_names(options).split(","))) > 1:
         torchrun = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={devices}", "--no-python"]
         on_loopback = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
         os.execv(sys.executable, [*torchrun, *on_loopback, sys.executable, *sys.orig_argv[1:]])

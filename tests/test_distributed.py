@@ -12,9 +12,9 @@ import torch
 
 import val
 from tests.rank_script import record_training
-from tests.support import ROOT, command
+from tests.support import ROOT, command, run_script
 from tests.training_support import as_flags, assert_same_run, results, tiny_setup
-from utils.yaml_file import read_yaml
+from utils.yaml_file import read_yaml, write_yaml
 
 LOOPBACK = os.environ | {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo", "PYTHONPATH": str(ROOT)}
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1"]
@@ -93,3 +93,10 @@ def test_a_device_list_starts_the_ranks_and_one_failure_ends_both(tiny, tmp_path
     assert "2 processes on cpu" in ended.stdout
     assert f"Error: {damaged}" in ended.stderr
     assert read_yaml(tmp_path / "exp/opt.yaml")["batch_size"] == 4
+
+
+def test_resume_alone_starts_the_ranks_of_the_run(tiny, ranks, tmp_path):
+    folder = shutil.copytree(tiny["project"] / "whole", tmp_path / "run")
+    write_yaml(folder / "opt.yaml", read_yaml(folder / "opt.yaml") | {"device": "cpu,cpu"})
+    assert "2 processes on cpu" in run_script("train.py", "--resume", folder, "--epochs", 4, env=LOOPBACK).stdout
+    assert len(results(folder)) == 4
