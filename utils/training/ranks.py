@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -59,7 +59,9 @@ def join_ranks(device_names: str) -> Iterator[Ranks]:
     if world == 1:
         if len(devices) > 1:
             raise UserError(f"Several devices need a process each: torchrun --nproc-per-node {len(devices)} SCRIPT")
-        yield Ranks(devices[0])
+        # Pinning memory and autocast use the current GPU, which would otherwise be the first.
+        with torch.cuda.device(devices[0]) if devices[0].type == "cuda" else nullcontext():
+            yield Ranks(devices[0])
         return
 
     local_rank = int(os.environ["LOCAL_RANK"])
