@@ -1,5 +1,6 @@
 """What each of train's options does."""
 
+import csv
 import json
 import shutil
 from types import SimpleNamespace
@@ -294,8 +295,6 @@ def test_mistakes_on_the_command_line(tmp_path, arguments, message):
 
 
 def test_evolve_resumes_and_writes_the_best_hyp(tiny, tmp_path):
-    import csv
-
     def search(name, *counts, **changes):
         for count in counts:
             best = train.run(
@@ -311,3 +310,18 @@ def test_evolve_resumes_and_writes_the_best_hyp(tiny, tmp_path):
     assert load_hyp(best).lr0 == float(max(trials, key=lambda trial: float(trial["fitness"]))["lr0"])
     with pytest.raises(UserError, match="--imgsz"):
         search("whole", 5, imgsz=96)
+
+
+def test_evolve_keeps_the_loss_keys_that_it_does_not_search_and_takes_a_bare_resume(tiny, tmp_path):
+    options = tiny | {"epochs": 1, "batch_size": 16, "project": tmp_path, "set": ["obj_target=iou", "inner_ratio=0.8"]}
+    with train.run(**options, evolve=3, resume=True).with_name("evolve.csv").open() as file:
+        trials = list(csv.DictReader(file))
+    assert [trial["obj_target"] for trial in trials] == ["iou"] * 3
+    assert {trial["inner_ratio"] for trial in trials if "nwd" not in trial["iou_type"]} == {"0.8"}
+
+
+@pytest.mark.parametrize(("changes", "message"), [({"device": "cpu,cpu"}, "one device"), ({"resume": "a"}, "--name")])
+def test_what_evolve_refuses(tiny, tmp_path, changes, message):
+    with pytest.raises(UserError, match=message):
+        train.run(**tiny | changes, evolve=1, project=tmp_path)
+    assert not list(tmp_path.iterdir())

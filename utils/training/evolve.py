@@ -16,7 +16,7 @@ from utils.files import exclusively, replacing
 from utils.hyp import Hyp
 from utils.metrics import BASES
 from utils.options.base import flag_of
-from utils.options.train import TrainOptions
+from utils.options.train import LATEST_RUN, TrainOptions
 from utils.training.data import TrainingData
 from utils.training.loop import Diverged
 from utils.training.setup import resolve_hyp
@@ -53,8 +53,11 @@ _FREE_OPTIONS = {"evolve", "device", "workers", "cache", "project", "name", "exi
 
 def evolve(options: TrainOptions) -> Path:
     """Run trials until `options.evolve` are complete, counting those of earlier calls. Returns the best hyp's file."""
-    if "WORLD_SIZE" in os.environ:
+    if "WORLD_SIZE" in os.environ or "," in options.device:
         raise UserError("--evolve runs on one device, without torchrun")
+    if options.resume not in ("", LATEST_RUN):
+        raise UserError("--evolve continues the search that --project and --name lead to. Leave out --resume")
+    options = options.model_copy(update={"resume": ""})  # a search that is there is always continued
     start, data = resolve_hyp(options), TrainingData.load(options)
     folder = (options.project if "project" in options.model_fields_set else Path("runs/evolve")) / options.name
     folder.mkdir(parents=True, exist_ok=True)
@@ -119,13 +122,20 @@ def _next_trial(study: optuna.Study, start: Hyp, seed: int) -> tuple[Trial, Hyp]
         study.enqueue_trial(nearest | {"iou_type": start.base, "focal": start.iou_gamma > 0})
     trial = study.ask()
     base = trial.suggest_categorical("iou_type", list(BASES))
-    values: dict[str, Any] = {
-        "iou_type": "focal_" + base if trial.suggest_categorical("focal", [False, True]) else base
-    }
+    values = _unsearched_loss_keys(start, base)
+    values["iou_type"] = "focal_" + base if trial.suggest_categorical("focal", [False, True]) else base
     for key, (low, high, log) in RANGES.items():
         if key != "alpha" or BASES[base].takes(key):
             values[key] = float(f"{trial.suggest_float(key, low, high, log=log):.3g}")
     return trial, start.updated(values) if done else start
+
+
+def _unsearched_loss_keys(start: Hyp, base: str) -> dict[str, Any]:
+    """The user's own, such as `obj_target`, as far as `base` takes them. Naming a loss would reset them."""
+    given = {key: value for key, value in start.changed_keys().items() if key not in ("alpha", "iou_gamma")}
+    if start.obj_target == "powered" and not BASES[base].is_sum:
+        del given["obj_target"]
+    return {key: value for key, value in given.items() if BASES[base].takes(key)}
 
 
 def _fitness(trial: Trial, options: TrainOptions, data: TrainingData) -> float:
