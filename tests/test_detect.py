@@ -140,7 +140,6 @@ def test_device_and_half(found, capsys):
 
 
 def test_dnn_runs_an_onnx_file_with_opencv(found, yolov5n, monkeypatch):
-    pytest.importorskip("onnxruntime")
     [onnx] = export.run(weights=yolov5n, include="onnx", imgsz=[128, 192], output="exported")
     opened, read = [], cv2.dnn.readNetFromONNX
     monkeypatch.setattr(cv2.dnn, "readNetFromONNX", lambda content: opened.append(True) or read(content))

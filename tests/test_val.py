@@ -14,6 +14,7 @@ from tests.evaluation_support import cell_box, describe, read_json, save_detecto
 from tests.support import run_script
 from utils.errors import UserError
 from utils.evaluation.reader import ImageReader
+from utils.inference.backends import import_onnxruntime
 from utils.inference.runtime import NetworkRuntime
 from utils.reports.painter import Painter
 from utils.reports.validation_plots import plot_confusion
@@ -259,7 +260,7 @@ def test_an_ensemble_finds_what_its_members_do(options, out, tmp_path):
 
 @pytest.mark.parametrize("dnn", [False, True])
 def test_an_onnx_export_is_scored_at_its_own_size(options, out, tmp_path, monkeypatch, capsys, dnn):
-    runtime = pytest.importorskip("onnxruntime")
+    runtime = import_onnxruntime()  # a plain import starts its telemetry
     write_scene(tmp_path, "unpadded/a", [(0, 0.5, 0.5), (2, 3.5, 1.5)])  # a fixed input has no margin
     describe(tmp_path, val="images/unpadded")
     export.run(weights=options["weights"], include="onnx", imgsz=64)
