@@ -19,6 +19,7 @@ BODY = bytes(range(256)) * 1000
 class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         self.server.requests.append(self.path)
+        self.server.login = self.headers["Authorization"]
         elsewhere = {"/moved": "/whole", "/to-ftp": f"ftp://127.0.0.1:{self.server.server_port}/whole"}.get(self.path)
         self.send_response(302 if elsewhere else 404 if self.path.startswith("/missing") else 200)
         self.send_header(*(("Location", elsewhere) if elsewhere else ("Content-Length", len(BODY))))
@@ -79,6 +80,15 @@ def test_a_failure_is_explained_and_leaves_nothing(server, tmp_path, monkeypatch
     with pytest.raises(UserError, match=reason):
         download(f"{server.url}/{page}", tmp_path / "file.pt")
     assert contents(tmp_path) == {}
+
+
+def test_a_password_and_a_key_are_sent_and_never_shown(server, tmp_path, capsys):
+    url = server.url.replace("://", "://me:s3cret@")
+    download(f"{url}/größe.zip?key=s3cret", tmp_path / "file.zip")
+    assert (server.requests, server.login) == (["/gr%C3%B6%C3%9Fe.zip?key=s3cret"], "Basic bWU6czNjcmV0")
+    with pytest.raises(UserError, match=r"/missing\.zip.*404") as caught:
+        download(f"{url}/missing.zip?key=s3cret", tmp_path / "other.zip")
+    assert "s3cret" not in "".join(capsys.readouterr()) + str(caught.value)
 
 
 def test_only_the_web_is_fetched_from(tmp_path):

@@ -1,6 +1,8 @@
 """Fetching a named file, and unpacking an archive, so that a failure leaves nothing half done."""
 
+import base64
 import lzma
+import re
 import shutil
 import tarfile
 import tempfile
@@ -8,11 +10,12 @@ import zipfile
 import zlib
 from collections.abc import Callable, Iterator
 from functools import partial
-from http.client import HTTPException
+from http.client import HTTPException, HTTPResponse
 from pathlib import Path, PureWindowsPath
 from typing import IO, NamedTuple
 from urllib import request
-from urllib.parse import urlsplit
+from urllib.error import HTTPError, URLError
+from urllib.parse import quote, unquote, urlsplit
 
 from filelock import FileLock
 from tqdm import tqdm
@@ -23,12 +26,15 @@ from utils.files import replacing
 
 TIMEOUT_SECONDS = 30  # of silence from the server
 CHUNK_BYTES = 1 << 16
+FETCH_ERRORS = (OSError, HTTPException, ValueError)
 
 MAX_EXPANSION = 100  # unpacked bytes for each byte of an archive; XML annotations reach about 30
 FREE_BYTES = 64 << 20  # what any archive may hold, however small
 ENTRY_BYTES = 1 << 10  # counted for each entry besides its content, so that empty ones are limited too
 
 OFFLINE_EXAMPLE = "python train.py --data shapes.yaml --cfg yolov5n.yaml --weights ''"
+
+_SECRETS = re.compile(r"(?<=://)[^?]*(?=@)|(?<=\?).+")  # a password before the host, and a key in the query
 
 
 def download(url: str, path: Path) -> None:
@@ -39,18 +45,28 @@ def download(url: str, path: Path) -> None:
     with FileLock(path.with_name(f".{path.name}.lock")):
         if path.exists():
             return
-        say(f"Downloading {url} to {path}")
+        shown = _SECRETS.sub("...", url)
+        say(f"Downloading {shown} to {path}")
         try:
             with replacing(path) as partial_path, partial_path.open("wb") as file:
                 _fetch(url, file)
-        except (OSError, HTTPException, ValueError) as error:
+        except FETCH_ERRORS as error:
             raise UserError(
-                f"Could not download {url} ({error}). Fetch it another way and put it at {path}. "
+                f"Could not download {shown} ({failure_reason(error)}). Fetch it another way and put it at {path}. "
                 f"This example needs no network: {OFFLINE_EXAMPLE}"
             ) from None
 
 
-def _fetch(url: str, file: IO[bytes]) -> None:
+def open_url(url: str, timeout: float) -> HTTPResponse:
+    """Request an HTTP URL as people type it. A user and a password in it do not follow a redirection."""
+    parts = urlsplit(url)
+    user, _, host = parts.netloc.rpartition("@")
+    safe = "%/:?=&@!$'()*+,;~"
+    asked = request.Request(
+        parts._replace(netloc=host, path=quote(parts.path, safe), query=quote(parts.query, safe)).geturl()
+    )
+    if user:
+        asked.add_unredirected_header("Authorization", "Basic " + base64.b64encode(unquote(user).encode()).decode())
     opener = request.OpenerDirector()  # urlopen would follow a redirection to ftp too
     for handler in (
         request.ProxyHandler,
@@ -62,7 +78,21 @@ def _fetch(url: str, file: IO[bytes]) -> None:
         request.UnknownHandler,
     ):
         opener.add_handler(handler())
-    with opener.open(url, timeout=TIMEOUT_SECONDS) as response:
+    return opener.open(asked, timeout=timeout)
+
+
+def failure_reason(error: Exception) -> str:
+    """Why one of `FETCH_ERRORS` happened, without the words of those that may quote the URL."""
+    if isinstance(error, HTTPError):
+        return f"the server answered with status {error.code}"
+    if not isinstance(error, OSError):
+        return type(error).__name__
+    cause = error.reason if isinstance(error, URLError) else error
+    return getattr(cause, "strerror", None) or str(cause)
+
+
+def _fetch(url: str, file: IO[bytes]) -> None:
+    with open_url(url, TIMEOUT_SECONDS) as response:
         size = response.length  # None where the server does not say
         bar: tqdm[None] = progress(None, Path(urlsplit(url).path).name, total=size, unit="B", unit_scale=True)
         with bar:

@@ -1,16 +1,13 @@
 """Sources on the network. Cameras take passwords before the host, in the path and in the query: none is ever shown."""
 
-import base64
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from http.client import HTTPException
 from pathlib import Path, PurePosixPath
 from tempfile import TemporaryDirectory
-from urllib.error import HTTPError
-from urllib.parse import quote, unquote, urlsplit
-from urllib.request import Request, urlopen
+from urllib.parse import unquote
 
+from utils.downloads import FETCH_ERRORS, failure_reason, open_url
 from utils.errors import UserError
 
 SCHEMES = ("http", "https", "rtsp", "rtsps", "rtmp", "rtmps")
@@ -62,7 +59,7 @@ def fetched(url: str, shown: str, max_bytes: int) -> Iterator[Path]:
 def _copy(url: str, path: Path, max_bytes: int) -> None:
     too_large = UserError(f"{path}: more than {max_bytes >> 20:,} MB are not fetched. Download the file first")
     try:
-        with urlopen(_request(url), timeout=TIMEOUT_SECONDS) as response, path.open("wb") as file:
+        with open_url(url, TIMEOUT_SECONDS) as response, path.open("wb") as file:
             if (response.length or 0) > max_bytes:
                 raise too_large
             while chunk := response.read(1 << 20):
@@ -71,22 +68,5 @@ def _copy(url: str, path: Path, max_bytes: int) -> None:
                     raise too_large
             if response.length:  # what is left of the length that the server announced
                 raise UserError(f"{path}: the download broke off")
-    except HTTPError as error:
-        raise UserError(f"{path}: the server answered with status {error.code}") from None
-    except (OSError, HTTPException, ValueError) as error:  # their own words may quote the URL
-        cause = getattr(error, "reason", error)
-        words = getattr(cause, "strerror", None) or type(cause).__name__
-        raise UserError(f"{path}: could not be fetched ({words})") from None
-
-
-def _request(url: str) -> Request:
-    """urllib takes a user and a password only as a header. This one does not follow a redirection."""
-    parts = urlsplit(url)
-    user, _, host = parts.netloc.rpartition("@")
-    safe = "%/:?=&@!$'()*+,;~"
-    request = Request(
-        parts._replace(netloc=host, path=quote(parts.path, safe), query=quote(parts.query, safe)).geturl()
-    )
-    if user:
-        request.add_unredirected_header("Authorization", "Basic " + base64.b64encode(unquote(user).encode()).decode())
-    return request
+    except FETCH_ERRORS as error:
+        raise UserError(f"{path}: could not be fetched: {failure_reason(error)}") from None
