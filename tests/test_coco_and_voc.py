@@ -208,6 +208,32 @@ def test_voc_faults(tmp_path, old, new, cause):
     assert cause in refusal(voc(tmp_path, XML.replace(old, new)))
 
 
+@pytest.mark.parametrize(("depth", "repeats"), [(2_000_000, 1), (1, 2_000_000)])
+def test_xml_that_would_fill_the_memory_is_refused(tmp_path, depth, repeats):
+    filler = ("<a>" * depth + "</a>" * depth) * repeats
+    message = refusal(voc(tmp_path, XML.replace("<size>", filler + "<size>")))
+    assert "a.xml: a VOC file may have at most 600,000 elements, 32 deep" in message
+
+
+def test_annotations_of_a_split_that_is_not_read_are_no_orphans(tmp_path):
+    others = "train: {images: others, annotations: ./xml/}\ntest: {images: absent, annotations: xml}\n"
+    data = voc(tmp_path, description=others + VOC_SPLIT)
+    write(tmp_path, {"others/b.jpg": IMAGE, "xml/b.xml": "not read", "xml/lost.xml": XML})
+    assert load(data).orphans == [str(tmp_path / "xml/lost.xml")]
+
+
+def test_images_of_a_split_that_is_not_read_are_not_left_out(tmp_path):
+    def annotations(name):
+        images, categories = [{"id": 1, "file_name": name}], [{"id": 1, "name": "cat"}]
+        labels = [{"image_id": 1, "category_id": 1, "bbox": [5, 5, 20, 20]}]
+        return json.dumps({"images": images, "categories": categories, "annotations": labels})
+
+    lines = [f"{name}: {{images: images, annotations: {name}.json}}" for name in ("train", "val")]
+    files = {f"images/{name}.jpg": IMAGE for name in ("a", "b", "lost")} | {"data.yaml": "\n".join(lines)}
+    data = write(tmp_path, files | {"val.json": annotations("a.jpg"), "train.json": annotations("b.jpg")})
+    assert load(data).unlisted == [str(tmp_path / "images/lost.jpg")]
+
+
 @pytest.mark.parametrize("source", ["images: images/{0}", "images: images, list: ImageSets/Main/{0}.txt"])
 def test_bccd_from_xml_equals_its_yolo_labels(tmp_path, shared, source):
     root, names = shared("datasets/bccd"), ["train", "val", "test"]

@@ -5,6 +5,7 @@ import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
@@ -117,7 +118,8 @@ class _Scan:
 
     def with_strays(self, splits: dict[str, Split]) -> dict[str, Split]:
         """Add each split's orphans and unlisted images. Splits may share a folder, so what one uses is no stray."""
-        used = {file for part in self.catalogues.values() for item in part.items for file in (item.image, item.origin)}
+        catalogues = [*self.catalogues.values(), *self._unread_neighbours()]
+        used = {file for part in catalogues for item in part.items for file in (item.image, item.origin)}
         completed = {}
         for name, split in splits.items():
             parts = [self.catalogues[source] for source in self.description.splits[name]]
@@ -125,6 +127,20 @@ class _Scan:
             unlisted = sorted({file for part in parts for file in part.unlisted} - used)
             completed[name] = replace(split, orphans=orphans, unlisted=unlisted)
         return completed
+
+    def _unread_neighbours(self) -> Iterator[Catalogue]:
+        """Of the splits that were not asked for, the sources that share a place with one that has strays."""
+
+        def places(source: Source) -> set[Path | None]:
+            return {self.locator.find(entry) for entry in (source.images, source.annotations) if entry}
+
+        with_strays = [source for source, part in self.catalogues.items() if part.orphans or part.unlisted]
+        shared = {place for source in with_strays for place in places(source)}
+        for sources in self.description.splits.values():
+            for source in sources:
+                if source not in self.catalogues and places(source) & shared:
+                    with suppress(UserError):  # their faults are no concern of this command
+                        yield catalogue_source(source, self.locator, self.classes, self.open_coco, Faults())
 
 
 def _settle_repeats(items: list[Item], faults: Faults, *, keep: bool) -> tuple[list[Item], dict[str, int]]:

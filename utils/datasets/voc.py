@@ -8,6 +8,8 @@ from utils.datasets.regions import ClassNames, Labels, Region, check_stated_size
 from utils.errors import UserError
 
 MAX_BYTES = 16 << 20  # 50,000 objects in one image
+MAX_ELEMENTS = 600_000  # a dozen for each of those
+MAX_DEPTH = 32
 
 _DIFFICULT = {"": False, "0": False, "false": False, "unspecified": False, "1": True, "true": True}
 
@@ -30,12 +32,25 @@ def read_voc_labels(classes: ClassNames, path: str, size: tuple[int, int]) -> La
 def _parse(path: str) -> Element:
     """ElementTree's own parser keeps no line numbers, and expands entities."""
     builder, parser = TreeBuilder(), expat.ParserCreate()
+    elements = depth = 0
+
+    def start(tag: str, _: object) -> None:
+        nonlocal elements, depth
+        elements, depth = elements + 1, depth + 1
+        if elements > MAX_ELEMENTS or depth > MAX_DEPTH:
+            raise UserError(f"{path}: a VOC file may have at most {MAX_ELEMENTS:,} elements, {MAX_DEPTH} deep")
+        builder.start(tag, {"line": str(parser.CurrentLineNumber)} if tag in ("size", "object") else {})
+
+    def end(tag: str) -> None:
+        nonlocal depth
+        depth -= 1
+        builder.end(tag)
 
     def refuse_entity(*_: object) -> None:
         raise UserError(f"{path}:{parser.CurrentLineNumber}: entity declarations are not read")
 
-    parser.StartElementHandler = lambda tag, _: builder.start(tag, {"line": str(parser.CurrentLineNumber)})
-    parser.EndElementHandler = builder.end
+    parser.StartElementHandler = start
+    parser.EndElementHandler = end
     parser.CharacterDataHandler = builder.data
     parser.EntityDeclHandler = refuse_entity
     parser.buffer_text = True
