@@ -7,12 +7,13 @@ from torch.nn import functional
 from torchvision import ops
 
 from models.yolo import Model
+from tests.model_support import around, lively_model, pictures
 from utils.checkpoints.loading import build_model, load_checkpoint
 from utils.datasets.images import read_image
 from utils.errors import UserError
 from utils.inference.nms import NmsSettings
 from utils.inference.predictor import Predictor
-from utils.inference.runtime import Ensemble, NetworkRuntime, load_runtime
+from utils.inference.runtime import Ensemble, NetworkRuntime, _inference_copy, load_runtime
 
 CPU = torch.device("cpu")
 
@@ -129,6 +130,14 @@ def test_an_ensemble_pools_its_members(model, canvases):
     first, second = (member.candidates(canvases, 0.1) for member in members)
     expected = [torch.cat(pair) for pair in zip(first, second, strict=True)]
     torch.testing.assert_close(Ensemble(members).candidates(canvases, 0.1), expected)
+
+
+@pytest.mark.parametrize("block", [["BottleneckCSP", [16]], ["MixConv2d", [16]], ["nn.BatchNorm2d", []]])
+def test_float16_runs_blocks_whose_batch_norms_are_not_fused(block):
+    """What --half does on a GPU, with the CPU's kernels."""
+    network = lively_model(around([-1, 1, *block])).requires_grad_(False)
+    found = _inference_copy(network, CPU, torch.float16)(pictures(1).half())[0]
+    torch.testing.assert_close(found, network(pictures(1))[0], rtol=0.05, atol=0.1)
 
 
 def test_what_cannot_run_together_is_refused(model, yolov5n):

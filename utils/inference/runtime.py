@@ -7,7 +7,7 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
 
 from models.levels import Level
@@ -113,9 +113,11 @@ class NetworkRuntime:
 def _inference_copy(model: Model, device: torch.device, dtype: torch.dtype) -> Model:
     """The one place where a model is prepared for speed. The original stays as it is, and may go on training."""
     network = copy.deepcopy(model).eval().requires_grad_(False).fuse().to(device)
-    for parameter in network.parameters():  # buffers, and so the anchors, stay in float32
-        layout = torch.channels_last if parameter.ndim == 4 else torch.preserve_format
-        parameter.data = parameter.data.to(dtype, memory_format=layout)
+    # Buffers, and so the anchors, stay in float32. A batch norm that was not fused must match its statistics.
+    for module in (module for module in network.modules() if not isinstance(module, nn.BatchNorm2d)):
+        for parameter in module.parameters(recurse=False):
+            layout = torch.channels_last if parameter.ndim == 4 else torch.preserve_format
+            parameter.data = parameter.data.to(dtype, memory_format=layout)
     return network
 
 
