@@ -143,8 +143,9 @@ def test_dynamic_takes_any_batch_and_size(model, static, dynamic, kind):
     assert_near(free(pictures(3, 32, 112)), model(pictures(3, 32, 112))[0])
 
 
-def test_a_trace_with_a_size_fixed_in_it_says_so(weights, tmp_path, monkeypatch):
-    monkeypatch.setattr(Concat, "forward", lambda _, inputs: torch.cat(inputs, 1)[: len(inputs[0])])
+@pytest.mark.parametrize("use", [lambda joined, n: joined[:n], torch.mul], ids=["fails", "differs"])
+def test_a_trace_with_a_size_fixed_in_it_says_so(weights, tmp_path, monkeypatch, use):
+    monkeypatch.setattr(Concat, "forward", lambda _, inputs: use(torch.cat(inputs, 1), len(inputs[0])))
     file = load_exported(exported(weights, tmp_path, "torchscript"), CPU)
     assert (file.batch_size, file.input_size) == (1, (64, 64))
 

@@ -80,7 +80,7 @@ def _write_checked(
 ) -> float:
     """Returns the largest difference from the model's output."""
     if kind == "torchscript" and not options.dynamic:  # a trace fits any size, unless a user's block has fixed one
-        with suppress(UserError):
+        with suppress(UserError, ValueError):
             return _write_checked(kind, model, images, path, options.model_copy(update={"dynamic": True}), device)
     path.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".exporting-", dir=path.parent) as staging:
