@@ -271,6 +271,14 @@ def test_project_and_name(run):
     assert all(files_in(folder) == ["blank.png"] for folder in folders)
 
 
+def test_a_project_may_start_at_the_home_folder(run, tmp_path, monkeypatch):
+    for variable in ("HOME", "USERPROFILE"):
+        monkeypatch.setenv(variable, str(tmp_path / "home"))
+    assert run("blank.png", project="~/runs") == tmp_path / "home/runs/exp"
+    with pytest.raises(UserError, match="results could replace it"):
+        run("~/runs/exp/blank.png", project="~/runs", exist_ok=True)
+
+
 def test_exist_ok_leaves_no_rows_of_the_earlier_run(run):
     options = {"exist_ok": True, "nosave": True, "save_txt": True, "save_crop": True, "save_csv": True}
     folder = run(["street.jpg", "zebra.png"], **options)

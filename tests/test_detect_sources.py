@@ -76,6 +76,12 @@ def test_a_folder_yields_its_images_and_nothing_else(touch):
     assert shown("in/[1].png", "~draft.jpg") == ["in/[1].png", "~draft.jpg"]
 
 
+def test_a_glob_starts_in_a_folder_with_brackets_in_its_name(touch):
+    touch("day [1]/a.jpg", "day 1/b.jpg")
+    assert shown("day [1]/*.jpg") == ["day [1]/a.jpg"]
+    assert shown("day [12]/*.jpg") == ["day 1/b.jpg"]
+
+
 def test_a_list_as_people_save_it(touch):
     touch("lists/1.jpg", "1.jpg", "2.jpg", "lists/sub/3.jpg", "lists/a b.jpg", "lists/4.png")
     lines = "1.jpg", "", "# a comment", " 2.jpg ", "sub\\3.jpg", '"a b.jpg"', "*.png"

@@ -79,9 +79,13 @@ def _expand(entry: str) -> Iterator[_Found]:
 
 
 def _matches(entry: str) -> list[Path]:
-    """A name is a glob only where no file has it, so `[1].jpg` needs no escaping."""
+    """A name is a glob only where no file has it, so `[1].jpg` and `day [1]/*.jpg` need no escaping."""
     path = user_path(entry)
-    return [path] if path.exists() else list(map(Path, sorted(glob.glob(str(path), recursive=True))))  # noqa: PTH207
+    if path.exists():
+        return [path]
+    folder = next((parent for parent in path.parents if parent.exists()), Path(path.anchor))
+    names = glob.glob(str(path.relative_to(folder)), root_dir=folder, recursive=True)  # noqa: PTH207
+    return [folder / name for name in sorted(names)]
 
 
 def _files(entry: str) -> Iterator[tuple[Path, Path]]:
