@@ -17,6 +17,8 @@ MAX_VALUES = 200_000  # counted with every alias expanded
 CHARACTERS_PER_VALUE = 100  # longer text counts as several values
 MAX_DEPTH = 32
 
+BACKSLASH_ADVICE = "In double quotes a backslash is an escape: use / or single quotes"
+
 
 class _TextLoader(yaml.SafeLoader):
     """Every scalar stays as typed, but for an empty one, which is None."""
@@ -87,7 +89,11 @@ def parse_yaml(content: str | bytes, source: str, *, as_text: bool = False) -> A
         return yaml.load(content, _TextLoader if as_text else _TypedLoader)
     except yaml.MarkedYAMLError as error:
         line = f":{error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise UserError(f"{source}{line}: {error.problem}{_odd_spaces(content)}") from None
+        is_escape = "double-quoted" in (error.context or "") and "escape" in (error.problem or "")  # "C:\Users"
+        advice = f". {BACKSLASH_ADVICE}" if is_escape else _odd_spaces(content)
+        raise UserError(f"{source}{line}: {error.problem}{advice}") from None
+    except (ValueError, OverflowError):  # an escape such as \Uabcdef01, which is no character
+        raise UserError(f"{source}: a value cannot be read. {BACKSLASH_ADVICE}") from None
     except yaml.YAMLError:  # the reader's, which has no line
         raise UserError(f"{source}: this is not readable text. Save it as UTF-8") from None
 

@@ -9,7 +9,7 @@ from utils.datasets.coco import CocoFile, category_names
 from utils.datasets.listing import absolute
 from utils.datasets.locations import Locator
 from utils.errors import UserError
-from utils.yaml_file import find_yaml, read_yaml
+from utils.yaml_file import BACKSLASH_ADVICE, find_yaml, read_yaml
 
 SPLITS = ("train", "val", "test")
 MAX_CLASSES = 100_000
@@ -98,7 +98,7 @@ def _text(key: str, value: Any) -> str:
     if not isinstance(value, str):
         raise UserError(f"'{key}' must be one path or word, not {value!r:.80}")
     if any(character < " " for character in value.strip()):
-        raise UserError(f"'{key}' is {value!r:.80}. In double quotes a backslash is an escape: use / or single quotes")
+        raise UserError(f"'{key}' is {value!r:.80}. {BACKSLASH_ADVICE}")
     return value.strip()
 
 
