@@ -228,6 +228,19 @@ def test_print_and_tolist(model, zebra, capsys):
     assert model([]).xyxy == []
 
 
+@pytest.mark.parametrize("make", [set, np.array, torch.tensor, lambda pair: range(pair[0], pair[1] + 1)])
+def test_classes_may_be_any_collection(model, zebra, make):
+    for pair, found in ([21, 22], [22]), ([0, 1], []):
+        model.classes = make(pair)
+        assert model(zebra, size=SIZE).xyxy[0][:, 5].tolist() == found
+
+
+def test_names_must_fit_the_classes(model, zebra):
+    model.names = ["zebra"]
+    with pytest.raises(model.Error, match="80 classes, but names has 1"):
+        model(zebra)
+
+
 def test_bad_input_names_its_fault(model, zebra):
     faults = [
         ("gone.jpg", r"gone\.jpg: cannot read"),

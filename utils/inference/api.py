@@ -1,6 +1,6 @@
 """The Python API: a loaded model that takes images as they come, and returns their detections."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path, PurePath
 from typing import Annotated, Any, Literal, Self
 
@@ -72,7 +72,7 @@ class Detector:
     conf: float = NmsSettings.conf
     iou: float = NmsSettings.iou
     max_det: int = NmsSettings.max_det
-    classes: Sequence[int] | int | None = None
+    classes: Collection[int] | int | None = None
     agnostic: bool = False
     multi_label: bool = False
     nms: Literal["iou", "diou"] = "iou"
@@ -89,6 +89,10 @@ class Detector:
     ) -> Results:
         """Images are paths, URLs, PIL images or RGB arrays. Each is fitted within `size`, or (height, width)."""
         values = {name: getattr(self, name) for name in _Thresholds.model_fields.keys() - {"size"}}
+        if isinstance(self.classes, set | range | np.ndarray | torch.Tensor):
+            values["classes"] = list(self.classes) if isinstance(self.classes, set | range) else self.classes.tolist()
+        if len(self.names) != len(self._runtime(augment).names):
+            raise UserError(f"The model has {len(self._runtime().names)} classes, but names has {len(self.names)}")
         chosen = _Thresholds.from_keywords(values | {"size": size})
         settings = NmsSettings(kind=chosen.nms, **chosen.model_dump(exclude={"size", "nms"}))
         predictor = Predictor(self._runtime(augment), settings, (chosen.size[0], chosen.size[-1]))
