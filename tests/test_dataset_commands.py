@@ -7,6 +7,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from tests.dataset_files import IMAGE, write
+from tests.evaluation_support import describe, save_detector, validate_in, write_scene
 from tests.support import run_script
 from tests.training_support import as_flags, assert_same_run, results, tiny_setup, train_in
 from utils.checkpoints.loading import load_checkpoint
@@ -81,3 +83,59 @@ def test_damage_found_during_a_run_names_the_file_and_keeps_the_checkpoint(tiny,
         train(options, on_epoch=lambda finished: finished == 1 and image.write_bytes(image.read_bytes()[:-400]))
     assert 1 <= len(results(tmp_path / "run")) < 9
     assert load_checkpoint(str(tmp_path / "run/weights/last.pt")).training
+
+
+@pytest.fixture
+def scene(tmp_path):
+    """Validates one image with a red and a green cell, after replacing the files that it is given."""
+    write_scene(tmp_path, "val/a", [(0, 1, 1), (1, 3, 3)])
+    options = {"data": describe(tmp_path), "weights": save_detector(tmp_path / "colours.pt"), "imgsz": 64}
+
+    def validate(files):
+        write(tmp_path, files)
+        return validate_in(tmp_path / "run", **options, exist_ok=True)
+
+    return validate
+
+
+LABELS = "labels/val/a.txt"
+RED = "0 0.25 0.25 0.125 0.125\n"
+
+
+@pytest.mark.parametrize(
+    "green", ["1.000e+00 0.5 0.5 0.125 0.125", "1 0.4375 0.4375 0.5625 0.5 0.5 0.5625"], ids=["exponent", "polygon"]
+)
+def test_val_finds_an_object_however_its_row_is_spelled(scene, green):
+    metrics = scene({LABELS: RED + green})
+    assert [row["map"] for row in metrics["per_class"]] == [pytest.approx(1), pytest.approx(1), None]
+
+
+def test_val_counts_a_clipped_box_and_warns_of_another_class_list(scene, capsys):
+    assert scene({LABELS: "0 0.5 0.5 1.000001 0.2", "labels/val/classes.txt": "cat"})["labels"] == 1
+    printed = capsys.readouterr()
+    assert "boxes clipped to the image: 1" in printed.out
+    assert "classes.txt disagrees with 'names'" in printed.err
+
+
+def test_val_sees_a_label_that_was_edited_since_its_last_run(scene):
+    assert [scene({LABELS: row})["map"] for row in (RED, "1" + RED[1:])] == [pytest.approx(1), 0]
+
+
+@pytest.mark.parametrize(
+    ("files", "message"),
+    [
+        ({LABELS: "15 0.5 0.5 0.2 0.2"}, r"a\.txt:1: class 15 .* from 0 to 2"),
+        ({LABELS: "1.7 0.5 0.5 0.2 0.2"}, r"a\.txt:1: class 1\.7 .* from 0 to 2"),
+        ({LABELS: "0 nan 0.5 0.2 0.2"}, r"a\.txt:1: nan .* 0 to 1"),
+        ({LABELS: "0 0.5 0.5 0.2"}, r"a\.txt:1: 4 fields"),
+        ({LABELS: RED.encode("utf-16")}, r"a\.txt: .*Save it as UTF-8"),
+        ({"images/val/b.jpg": ""}, r"b\.jpg: .*empty"),
+        ({"data.yaml": "val: images/val\nnc: 3\nnames: [a, b]"}, "'nc' is 3, but 'names' has 2"),
+        ({"data.yaml": "val: bare\nnc: 3", "bare/b.jpg": IMAGE}, r"sought at .*bare.b\.txt"),
+        ({"data.yaml": "val: gone\nnc: 3\ndownload: touch ran"}, "only URLs are followed"),
+    ],
+)
+def test_val_refuses_a_fault_by_name(scene, tmp_path, files, message):
+    with pytest.raises(UserError, match=message):
+        scene(files)
+    assert not (tmp_path / "run").exists()

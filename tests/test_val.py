@@ -3,6 +3,7 @@
 import csv
 import itertools
 import json
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -286,6 +287,12 @@ def test_each_run_gets_its_own_folder(options, out):
     for _ in range(3):
         val.run(**options, project=out.parent, name="alpha0.5", noplots=True)
     assert files_in(out.parent) == {f"alpha0.5{number}/metrics.json" for number in ("", 2, 3)}
+
+
+def test_runs_that_start_at_once_get_their_own_folders(options, out):
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(lambda _: val.run(**options, project=out.parent, noplots=True), range(4)))
+    assert files_in(out.parent) == {f"exp{number}/metrics.json" for number in ("", 2, 3, 4)}
 
 
 def test_exist_ok_leaves_nothing_stale(options, out, tmp_path):
