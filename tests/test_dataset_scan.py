@@ -66,6 +66,21 @@ def test_a_split_may_name_its_folder_of_yolo_labels(tmp_path):
     assert len(load(write(tmp_path, files)).boxes) == 1
 
 
+@pytest.mark.parametrize("folder", ["labels", "images"])
+def test_a_shared_folder_of_labels_gives_no_image_those_of_another_split(tmp_path, folder):
+    files = {f"images/{name}.jpg": IMAGE for name in ("train/1", "train/2", "val/1", "val/2")}
+    files |= {f"{folder}/{name}.txt": ROW for name in ("train/1", "train/2")} | {f"{folder}/val/2.txt": "1" + ROW[1:]}
+    description = f"val: {{images: images/val, annotations: {folder}}}\nnc: 2"
+    split = load(write(tmp_path, files | {"data.yaml": description}))
+    assert (split.starts.tolist(), split.classes.tolist(), split.orphans) == ([0, 0, 1], [1], [])
+
+
+def test_a_stray_xml_file_does_not_hide_yolo_labels(tmp_path):
+    data = one_image(tmp_path, description="val: {images: images, annotations: labels}\nnc: 2")
+    write(tmp_path, {"labels/project.xml": "<project/>"})
+    assert load(data).classes.tolist() == [0]
+
+
 def test_list_files(tmp_path, monkeypatch):
     lines = ["\ufeff./images/a.jpg", "", "# b", "images\\b.jpg ", f'"{tmp_path}/set/images/c.jpg"', "set/images/d.jpg"]
     files = labelled(*"abcde") | {"labels/z.txt": ROW, "images/Thumbs.db": b"", "data.yaml": "val: val.txt\nnc: 1"}

@@ -4,7 +4,7 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -145,10 +145,9 @@ def _pair_with_files(images: _Images, folder: Path | None, classes: ClassNames, 
         tried = default_label_folder(first.parent) / f"{first.stem}.txt"
         no_labels = f"The labels of {first.name} were sought at {tried}. For COCO or VOC labels, set 'annotations'"
     elif folder.is_dir():
-        xml_files, index = list_files(folder, [".xml"]), images.by_path(without_suffix)
-        files = xml_files or list_files(folder, [".txt"])
-        matches = {file: index.find_by_ending(without_suffix(_below(str(folder), file))) for file in files}
-        read = read_voc_labels if xml_files else read_yolo_labels
+        matches, read = _match_named_labels(images, folder, ".xml"), read_voc_labels
+        if not any(matches.values()):
+            matches, read = _match_named_labels(images, folder, ".txt"), read_yolo_labels
         no_labels = f"The labels were sought in files such as {folder / Path(images.chosen[0]).stem}.xml or .txt"
     else:
         raise UserError(f"{folder}: 'annotations' is a COCO .json file, or a folder of VOC .xml or YOLO .txt files")
@@ -164,6 +163,26 @@ def _pair_with_files(images: _Images, folder: Path | None, classes: ClassNames, 
         else:
             catalogue.orphans.append(file)
     return catalogue
+
+
+def _match_named_labels(images: _Images, folder: Path, suffix: str) -> dict[str, list[str]]:
+    """Each label file in `folder`, with its images. `train/1.txt` is not for images/val, where images/train exists."""
+    own = Path(images.folder)
+
+    @cache
+    def is_for_neighbour(subfolder: str) -> bool:
+        neighbour = own.parent / subfolder
+        if not neighbour.is_dir() or neighbour.samefile(own) or (own / subfolder).is_dir():
+            return False
+        return bool(list_images(neighbour))
+
+    index, matches = images.by_path(without_suffix), {}
+    for file in list_files(folder, [suffix]):
+        name = without_suffix(_below(str(folder), file))
+        subfolder, separator, _ = name.partition(os.sep)
+        if not (separator and is_for_neighbour(subfolder)):
+            matches[file] = index.find_by_ending(name)
+    return matches
 
 
 def _match_default_labels(images: _Images) -> dict[str, list[str]]:
