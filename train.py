@@ -33,13 +33,14 @@ def _device_names(options: TrainOptions) -> str:
 
 
 def _work_on_each_device(options: TrainOptions) -> None:
-    """`--device 0,1` starts this command again under torchrun."""
+    """`--device 0,1` starts this command again for each device."""
     may_start_ranks = "WORLD_SIZE" not in os.environ and not (options.check or options.evolve)
-    if may_start_ranks and (devices := len(_device_names(options).split(","))) > 1:
-        torchrun = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={devices}", "--no-python"]
-        on_loopback = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-        os.execv(sys.executable, [*torchrun, *on_loopback, sys.executable, *sys.orig_argv[1:]])
-    _work(options)
+    if may_start_ranks and "," in (devices := _device_names(options)):
+        from utils.training.ranks import start_ranks
+
+        start_ranks(devices, [sys.executable, *sys.orig_argv[1:]])
+    else:
+        _work(options)
 
 
 def run(**options: Any) -> Any:

@@ -100,3 +100,23 @@ def test_resume_alone_starts_the_ranks_of_the_run(tiny, ranks, tmp_path):
     write_yaml(folder / "opt.yaml", read_yaml(folder / "opt.yaml") | {"device": "cpu,cpu"})
     assert "2 processes on cpu" in run_script("train.py", "--resume", folder, "--epochs", 4, env=LOOPBACK).stdout
     assert len(results(folder)) == 4
+
+
+def test_a_mistake_with_several_devices_has_no_traceback(tiny, tmp_path):
+    options = tiny | {"data": tmp_path / "gone.yaml", "device": "cpu,cpu"}
+    assert "gone.yaml" in run_script("train.py", *as_flags(options), status=2, env=LOOPBACK).stderr
+
+
+@pytest.mark.skipif(os.name != "posix", reason="sends a POSIX signal")
+def test_sigterm_ends_the_ranks_cleanly(tiny, tmp_path):
+    options = tiny | {"device": "cpu,cpu", "epochs": 1000, "project": tmp_path}
+    with subprocess.Popen(
+        command("train.py", *as_flags(options)), env=LOOPBACK, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
+    ) as process:
+        assert any("0/999" in line for line in process.stdout)
+        process.terminate()
+        _, errors = process.communicate(timeout=120)
+    assert process.returncode == 130
+    assert f"--resume {tmp_path / 'exp'}" in errors
+    assert "Traceback" not in errors
+    assert "Warning" not in errors

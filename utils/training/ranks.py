@@ -1,5 +1,6 @@
 """The processes that torchrun starts for one run. A lone process is a group of one."""
 
+import logging
 import os
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
@@ -50,6 +51,26 @@ class Ranks:
 def ranks_here() -> int:
     """How many processes of the run share this machine."""
     return int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+
+
+def start_ranks(device_names: str, command: list[str]) -> None:
+    """Run `command` for each device through torchrun, without its tracebacks. Each rank tells of its own end."""
+    from torch.distributed import run as torchrun
+    from torch.distributed.elastic.multiprocessing.api import SignalException
+    from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
+
+    processes = f"--nproc-per-node={len(select_devices(device_names))}"
+    on_loopback = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    logging.disable(logging.ERROR)
+    try:
+        torchrun.run(torchrun.parse_args([processes, *on_loopback, "--no-python", *command]))
+    except ChildFailedError as error:
+        rank, failure = error.get_first_failure()
+        raise UserError(f"The process of rank {rank} ended with status {failure.exitcode}") from None
+    except SignalException:
+        raise KeyboardInterrupt from None
+    finally:
+        logging.disable(logging.NOTSET)
 
 
 @contextmanager
