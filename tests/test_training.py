@@ -252,6 +252,12 @@ def test_a_lasting_nan_names_files_and_keeps_the_last_good_checkpoint(tiny, tmp_
     assert all(tensor.isfinite().all() for tensor in learner_state(tmp_path / "run")["model"].values())
 
 
+def test_weights_beyond_float16_are_a_divergence_and_are_not_shipped(tiny, tmp_path):
+    with pytest.raises(Diverged):
+        train_in(tmp_path / "run", tiny, set=["lr0=1e12"], epochs=1, batch_size=8)
+    assert not list((tmp_path / "run/weights").iterdir())
+
+
 def test_faults_stop_the_run_before_it_has_a_folder_unless_skipped(tiny, tmp_path):
     data = shutil.copytree(tiny["data"].parent, tmp_path / "faulty")
     (data / "labels/train/00003.txt").write_text("0 320 240 50 80")

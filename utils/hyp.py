@@ -22,7 +22,7 @@ class Hyp(LossSettings):
     lrf: NonNegativeFloat = 0.01
     momentum: Annotated[float, Field(gt=0, lt=1)] = 0.937
     weight_decay: NonNegativeFloat = 0.0005
-    warmup_epochs: NonNegativeFloat = 3.0
+    warmup_epochs: Annotated[float, Field(ge=0, le=1e6)] = 3.0
     warmup_momentum: Annotated[float, Field(ge=0, lt=1)] = 0.8
     warmup_bias_lr: NonNegativeFloat = 0.1
 

@@ -38,6 +38,11 @@ class Checkpoint:
     source: str = field(default="the checkpoint", compare=False)  # the file that it came from, for errors
 
 
+def as_stored(tensor: Tensor) -> Tensor:
+    """Training ships kernels in float16, to halve the file."""
+    return tensor.half() if tensor.ndim == 4 else tensor
+
+
 def save_checkpoint(checkpoint: Checkpoint, path: Path) -> None:
     """Replace `path` in one step. If anything fails, the file that was there stays."""
     content = io.BytesIO()  # torch reports a full disk as an obscure RuntimeError, so we write the bytes ourselves

@@ -10,7 +10,7 @@ import numpy as np
 
 from models.yolo import Model
 from utils.boxes import box_scale, xywh2xyxy, xyxy2xywh
-from utils.checkpoints.format import Checkpoint
+from utils.checkpoints.format import Checkpoint, as_stored
 from utils.datasets.batches import Batch
 from utils.datasets.split import Split
 from utils.errors import require_extra
@@ -95,8 +95,7 @@ class RunFolder:
 
 
 def shipped(average: Model, hyp: Hyp, options: TrainOptions) -> Checkpoint:
-    """What best.pt holds, and what is validated: the average, with kernels in float16 to halve the file."""
-    weights = {key: tensor.detach().to("cpu", copy=True).contiguous() for key, tensor in average.state_dict().items()}
-    weights |= {key: tensor.half() for key, tensor in weights.items() if tensor.ndim == 4}
+    """What best.pt holds, and what is validated: the average."""
+    weights = {key: as_stored(tensor).to("cpu", copy=True).contiguous() for key, tensor in average.state_dict().items()}
     settings = {name: value for name, value in options.as_dict().items() if name not in PLACES}
     return Checkpoint(average.yaml, list(average.names), weights, hyp.as_dict(), settings)

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from models.yolo import Model
+from utils.checkpoints.format import as_stored
 from utils.console import progress
 from utils.datasets.batches import Batch
 from utils.errors import UserError
@@ -32,6 +33,7 @@ class Learner:
     def __init__(self, model: Model, hyp: Hyp, options: RunSettings, ranks: Ranks) -> None:
         self.ranks, device = ranks, ranks.device
         self.model = model.to(device).to(memory_format=torch.channels_last)
+        model.head.to(memory_format=torch.contiguous_format)  # as its gradients are, or DDP warns of their strides
         self.average = MovingAverage(model)
         self.loss = ComputeLoss(model)
         self.optimizer = build_optimizer(model, options.optimizer, hyp)
@@ -124,7 +126,7 @@ def train_epoch(learner: Learner, batches: Iterable[Batch], schedule: Schedule, 
 
     # Each rank has gathered batch-norm statistics of its own samples; all validate and resume with the first's.
     ranks.copy_from_first([*learner.model.buffers(), *learner.average.model.buffers()])
-    if not all(tensor.isfinite().all() for tensor in learner.average.model.state_dict().values()):
+    if not all(as_stored(tensor).isfinite().all() for tensor in learner.average.model.state_dict().values()):
         raise tally.divergence()
     *losses, iou = _means(ranks.total(tally.sums))
     return EpochSummary(losses, iou, [group["lr"] for group in learner.optimizer.param_groups])
