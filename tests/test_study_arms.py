@@ -43,6 +43,10 @@ def test_a_loss_key_in_set_reaches_every_arm_as_it_would_in_train():
     assert arm.hyp.obj_target == "iou"
 
 
+def test_a_loss_key_in_set_has_to_suit_the_arms_only():
+    assert [arm.hyp.nwd_pixels for arm in arms_of("nwd", "focal_nwd", set=["nwd_pixels=5"])] == [5, 5]
+
+
 def test_files_of_one_name_keep_their_paths(tmp_path):
     files = [tmp_path / loss / "hyp.yaml" for loss in ("giou", "diou")]
     for file in files:

@@ -40,6 +40,9 @@ def resolve_arms(options: CompareOptions) -> list[Arm]:
     if "iou_type" in common:
         raise UserError("--set iou_type would give every arm the same loss. Name the losses in --losses")
     common_loss_keys = {key: value for key, value in common.items() if key in LossSettings.model_fields}
+    # Loss keys go to each arm's own loss. That of --hyp may not take them.
+    others = [word for word in options.set if not parse_overrides([word]).keys() & common_loss_keys]
+    shared = options.model_copy(update={"set": others})
     file_names = Counter(Path(text).name for text in options.losses)
 
     arms: list[Arm] = []
@@ -49,7 +52,7 @@ def resolve_arms(options: CompareOptions) -> list[Arm]:
             arm = Arm(label, resolve_hyp(options.model_copy(update={"hyp": text})))
         else:
             source = f"--losses {text}"
-            arm = Arm(text, resolve_hyp(options).updated(common_loss_keys | parse_loss(text, source), source))
+            arm = Arm(text, resolve_hyp(shared).updated(common_loss_keys | parse_loss(text, source), source))
         if twin := next((other for other in arms if other.recipe == arm.recipe), None):
             raise UserError(f"--losses: {twin.label} and {arm.label} are the same arm. Leave one out")
         arms.append(arm)
