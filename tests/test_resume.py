@@ -88,6 +88,13 @@ def test_the_whole_first_command_may_be_repeated(tiny, stopped):
     assert len(results(train.run(**tiny, hyp="hyp.scratch-low.yaml", resume=stopped).folder)) == 2
 
 
+def test_the_loss_may_be_spelled_another_way(tiny, tmp_path):
+    folder = stopped_run(tmp_path / "run", tiny | {"set": ["iou_type=alpha_eiou"]}, after=1)
+    with pytest.raises(UserError, match="alpha is 3"):
+        train.run(resume=folder, set=["iou_type=eiou"])
+    assert len(results(train.run(resume=folder, set=["iou_type=eiou", "alpha=3"]).folder)) == 2
+
+
 def test_an_edited_opt_yaml_is_applied(stopped):
     write_yaml(stopped / "opt.yaml", read_yaml(stopped / "opt.yaml") | {"epochs": 3})
     assert len(results(train.run(resume=stopped).folder)) == 3

@@ -57,10 +57,12 @@ def find_run(given: TrainOptions) -> Resumption:
         wanted_hyp = load_hyp(given.hyp).updated({"label_smoothing": hyp.label_smoothing})
     else:
         wanted_hyp = load_hyp(folder.hyp) if folder.hyp.exists() else hyp
+    wanted_hyp = wanted_hyp.updated(parse_overrides(given.set), "--set")
+    respelled = {"iou_type"} if wanted_hyp.base == hyp.base else set()  # a prefix only stands for another key's value
     refused += [
         f"The hyp's {key} is {getattr(hyp, key)!r} in this run, and cannot become {value!r}"
-        for key, value in wanted_hyp.updated(parse_overrides(given.set), "--set")
-        if value != getattr(hyp, key)
+        for key, value in wanted_hyp
+        if value != getattr(hyp, key) and key not in respelled
     ]
     if refused:
         raise UserError("\n".join([*refused, f"{_FRESH_START} {folder.last}"]))
