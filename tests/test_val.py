@@ -337,7 +337,7 @@ def test_names_in_another_order_are_pointed_out(options, out, tmp_path, capsys):
     ],
 )
 def test_refusals_are_one_line_and_leave_no_folder(options, out, capsys, monkeypatch, flags, message):
-    for name in "_keep_freed_memory", "signal.signal", "gc.freeze":  # they would outlast the test
+    for name in "tune_process", "signal.signal", "gc.freeze":  # they would outlast the test
         monkeypatch.setattr(f"utils.command.{name}", lambda *_: None)
     usual = "--data", options["data"], "--weights", options["weights"], "--project", out.parent, "--noplots"
     assert val.main([*map(str, usual), *flags.split()]) == 2
