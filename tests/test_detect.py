@@ -1,6 +1,7 @@
 """What each flag of detect.py does. Sources are in test_detect_sources.py, and --vid-stride is in test_video.py."""
 
 import csv
+import os
 import shutil
 from pathlib import Path
 
@@ -277,6 +278,13 @@ def test_a_project_may_start_at_the_home_folder(run, tmp_path, monkeypatch):
     assert run("blank.png", project="~/runs") == tmp_path / "home/runs/exp"
     with pytest.raises(UserError, match="results could replace it"):
         run("~/runs/exp/blank.png", project="~/runs", exist_ok=True)
+
+
+def test_a_log_in_a_legacy_encoding_takes_any_name(yolov5n, tmp_path):
+    Image.new("RGB", (64, 64)).save(tmp_path / "사진.jpg")
+    flags = "--weights", yolov5n, "--source", "사진.jpg", "--img", 64
+    result = run_script("detect.py", *flags, cwd=tmp_path, env=os.environ | {"PYTHONIOENCODING": "cp1252"})
+    assert r"\uc0ac\uc9c4.jpg" in result.stdout
 
 
 def test_exist_ok_leaves_no_rows_of_the_earlier_run(run):

@@ -208,7 +208,7 @@ def test_every_block_exports(tmp_path, dynamic):
 def test_data_replaces_the_names(weights, tmp_path):
     write_yaml(tmp_path / "two.yaml", {"val": "images", "names": ["a", "b"]})
     assert load_exported(exported(weights, tmp_path, data=tmp_path / "two.yaml"), CPU).names == ["a", "b"]
-    with pytest.raises(UserError, match=r"has 80 classes, but .* has 2"):
+    with pytest.raises(UserError, match="names 80 classes, but the model has 2"):
         exported(weights, tmp_path, data="coco128.yaml")
 
 

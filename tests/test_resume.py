@@ -6,6 +6,7 @@ import shutil
 import signal
 import subprocess
 import time
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -48,6 +49,17 @@ def stopped_once(tiny, tmp_path_factory):
 def stopped(stopped_once, tmp_path):
     """A run after one of its two epochs, moved away from where it began."""
     return shutil.copytree(stopped_once, tmp_path / "moved")
+
+
+def test_an_earlier_runs_checkpoint_is_not_taken_for_that_of_the_run_that_replaced_it(tiny, stopped, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr("utils.training.run.train_epoch", Mock(side_effect=KeyboardInterrupt))
+        with pytest.raises(KeyboardInterrupt):
+            train_in(stopped, tiny, epochs=3, exist_ok=True)
+    with pytest.raises(UserError, match="of an earlier run"):
+        train.run(resume=stopped)
+    train_in(stopped, tiny, epochs=1, exist_ok=True)
+    assert len(results(train.run(resume=stopped, epochs=2).folder)) == 2
 
 
 @pytest.mark.parametrize("changes", [{"optimizer": "SGD"}, {"optimizer": "AdamW", "freeze": [3], "val_period": 3}])

@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+import io
 import os
 import platform
 import signal
@@ -26,6 +27,8 @@ def run_command(
     try:
         chosen = options.from_arguments(arguments, program)
         tune_process()
+        if isinstance(sys.stdout, io.TextIOWrapper):  # a log in a legacy encoding cannot hold every name
+            sys.stdout.reconfigure(errors="backslashreplace")
         signal.signal(signal.SIGTERM, _interrupt)
         warnings.filterwarnings("ignore", r"Image size \(\d+ pixels\) exceeds")  # Pillow's; we have a limit of our own
         work(chosen)

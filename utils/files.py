@@ -29,7 +29,7 @@ def datasets_folder() -> Path:
 def new_run_folder(project: Path, name: str, exist_ok: bool = False) -> Path:
     """Create `project/name`, or else the first free one of name2, name3, ... Safe against a run started at once."""
     for number in itertools.count(1):
-        folder = user_path(project) / (name if number == 1 else f"{name}{number}")
+        folder = project / (name if number == 1 else f"{name}{number}")
         folder.parent.mkdir(parents=True, exist_ok=True)
         try:
             folder.mkdir(exist_ok=exist_ok)

@@ -1,6 +1,6 @@
 """The dataset YAML: where each split's images and labels are, and what the classes are called."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -64,9 +64,12 @@ class Description:
         return names
 
 
-def read_names(data: str | Path) -> list[str]:
-    """A dataset's class names, without touching its images."""
-    return read_description(data).class_names()
+def read_names(data: str | Path, replacing: Sequence[str] | None = None) -> list[str]:
+    """A dataset's class names, without touching its images. They must be as many as a model's that they replace."""
+    names = read_description(data).class_names()
+    if replacing and len(names) != len(replacing):
+        raise UserError(f"{data} names {len(names)} classes, but the model has {len(replacing)}. Leave out --data")
+    return names
 
 
 def read_description(data: str | Path) -> Description:

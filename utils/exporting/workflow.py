@@ -58,10 +58,7 @@ def _load(name: str, options: ExportOptions) -> Model:
         raise UserError(f"{name} is an export already. Give the .pt weights")
     model = build_model(load_checkpoint(name)).fuse()
     if options.data:
-        names = read_names(options.data)
-        if len(names) != len(model.names):
-            raise UserError(f"{options.data} has {len(names)} classes, but {name} has {len(model.names)}")
-        model.names = names
+        model.names = read_names(options.data, replacing=model.names)
     return model
 
 

@@ -9,7 +9,7 @@ from utils.console import say, warn
 from utils.datasets.faults import counted, listed
 from utils.devices import select_device
 from utils.errors import UserError
-from utils.files import new_run_folder, user_path
+from utils.files import new_run_folder
 from utils.inference.background import RunBehind
 from utils.inference.detections import Detections
 from utils.inference.features import FeatureRecorder
@@ -29,7 +29,7 @@ def detect(options: DetectOptions) -> Path:
     """Returns the run's folder. Sources that cannot be read raise one UserError, once all the others are done."""
     sources = find_sources(options.source)
     if options.exist_ok:
-        protect_sources(user_path(options.project) / options.name, sources)
+        protect_sources(options.project / options.name, sources)
     faults: list[str] = []
 
     def report(fault: UserError) -> None:
@@ -99,9 +99,7 @@ def _class_names(data: str, own: list[str]) -> list[str]:
         return own
     from utils.datasets.description import read_names
 
-    if len(names := read_names(data)) != len(own):
-        raise UserError(f"{data} names {len(names)} classes, but the model has {len(own)}. Leave out --data")
-    return names
+    return read_names(data, replacing=own)
 
 
 def _predict(

@@ -7,10 +7,11 @@ from pathlib import Path
 from types import UnionType
 from typing import Annotated, Any, ClassVar, Literal, NoReturn, Self, Union, get_args, get_origin
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, field_validator
 from pydantic.fields import FieldInfo
 
 from utils.errors import UserError, did_you_mean, explain
+from utils.files import user_path
 
 MAX_IMAGE_SIDE = 16_384
 
@@ -47,6 +48,11 @@ class Options(BaseModel):
     )
 
     not_offered: ClassVar[Mapping[str, str]] = {}  # options of YOLOv5 v6.1 that are refused by name, with the reason
+
+    @field_validator("*")
+    @classmethod
+    def _expand_home(cls, value: Any) -> Any:
+        return user_path(value) if isinstance(value, Path) else value
 
     @classmethod
     def from_keywords(cls, values: Mapping[str, Any]) -> Self:

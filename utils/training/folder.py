@@ -41,6 +41,11 @@ class RunFolder:
         return self.path / "weights" / "best.pt"
 
     @property
+    def superseded(self) -> Path:
+        """Exists while last.pt is that of an earlier run in this folder."""
+        return self.last.with_name(".superseded")
+
+    @property
     def options(self) -> Path:
         return self.path / "opt.yaml"
 
@@ -62,6 +67,8 @@ class RunFolder:
 
     def clear_results(self) -> None:
         """An earlier run's weights stay until new ones replace them: this run may have started from them."""
+        if self.last.exists():
+            self.superseded.touch()
         for pattern in *_RESULTS, *PICTURES:
             for file in self.path.glob(pattern):
                 file.unlink()

@@ -31,6 +31,11 @@ class Resumption:
 
 def find_run(given: TrainOptions) -> Resumption:
     folder = _named_folder(given)
+    if folder.superseded.exists():
+        raise UserError(
+            f"{folder.last} is of an earlier run: the one that took its folder with --exist-ok saved no epoch. Give "
+            "that run's command again or, to resume the earlier run, copy last.pt to weights/ in a new folder"
+        )
     checkpoint = load_checkpoint(str(folder.last)) if folder.last.exists() else None
     if checkpoint and not checkpoint.training:
         raise UserError(f"{folder.last} holds no training state of ours. {_FRESH_START} {folder.last}")

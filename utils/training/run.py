@@ -1,6 +1,7 @@
 """One run from its first unfinished epoch to its final report."""
 
 import os
+import shutil
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
@@ -55,7 +56,7 @@ class Run:
             *(options.rect, options.multi_scale, ranks.rank, ranks.world),
         )
         self.schedule = Schedule(hyp, options.epochs, len(self.planner.plan(0)), options.batch_size, options.cos_lr)
-        self.load = _loader(Augmenter(split, data.images(options.imgsz), hyp), options.workers, ranks)
+        self.load = _loader(Augmenter(split, data.images(options.imgsz), hyp), options, ranks)
         self.validator = Validator(
             data.dataset.splits["val"],
             data.dataset.names,
@@ -170,11 +171,15 @@ class Run:
                 "learner": self.learner.state_dict(),
             }
             save_checkpoint(replace(weights, training=state), folder.last)
+            folder.superseded.unlink(missing_ok=True)
         self.history.write_csv(folder.results)
 
 
-def _loader(augment: Augmenter, workers: int, ranks: Ranks) -> Callable[[list[BatchPlan]], Iterator[Batch]]:
-    workers = min(workers, max((os.cpu_count() or 1) // ranks_here(), 1))
+def _loader(augment: Augmenter, options: TrainOptions, ranks: Ranks) -> Callable[[list[BatchPlan]], Iterator[Batch]]:
+    workers = min(options.workers, max((os.cpu_count() or 1) // ranks_here(), 1))
     if ranks.device.type == "cuda" and workers and sys.platform == "linux":
-        return ProcessLoader(augment, workers, pin=True)
+        batch_bytes = options.batch_size * 3 * (options.imgsz * (1.5 if options.multi_scale else 1)) ** 2
+        # Each process has up to three batches in shared memory, of which Docker by default gives only 64 MB.
+        if shutil.disk_usage("/dev/shm").free > 3 * workers * batch_bytes:
+            return ProcessLoader(augment, workers, pin=True)
     return ThreadLoader(augment, workers, ahead=ranks.device.type != "cpu" and workers > 0)

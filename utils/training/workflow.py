@@ -73,7 +73,8 @@ def train(
                     on_epoch(len(run.history.rows))
             result = run.report(folder, painter)
         except KeyboardInterrupt:
-            raise KeyboardInterrupt(f"To go on, train with: --resume {shlex.quote(str(folder.path))}") from None
+            advice = f"To go on, train with: --resume {shlex.quote(str(folder.path))}"
+            raise KeyboardInterrupt(advice if ranks.is_first else "") from None
         except torch.OutOfMemoryError:
             raise UserError("The GPU ran out of memory. Lower --batch-size, which --resume allows too") from None
         say(f"\nDone in {time.perf_counter() - started:.0f} s. Results are in {folder.path}")
