@@ -6,7 +6,7 @@ import pytest
 import torch
 from torchvision import ops
 
-from utils.box_pairs import Box, BoxPair, pairwise_iou
+from utils.box_pairs import Box, BoxPair
 from utils.errors import UserError
 from utils.metrics import LossSettings, bbox_iou, box_loss
 
@@ -120,11 +120,11 @@ def test_values_and_gradients_agree_with_torchvision(flag, oracle):
     torch.testing.assert_close(*gradients, atol=1e-6, rtol=0)
 
 
-def test_pairwise_iou_agrees_with_torchvision():
+def test_all_pairs_agree_with_torchvision():
     first, second = random_corners(30, 0).float(), random_corners(20, 1).float()
-    torch.testing.assert_close(pairwise_iou(first, second), ops.box_iou(first, second))
-    torch.testing.assert_close(pairwise_iou(first, second, minus_distance=True), ops.distance_box_iou(first, second))
-    assert pairwise_iou(first, second[:0]).shape == (30, 0)
+    pairs = BoxPair(Box.from_xyxy(first[:, None]), Box.from_xyxy(second))
+    torch.testing.assert_close(pairs.iou, ops.box_iou(first, second))
+    torch.testing.assert_close(pairs.iou - pairs.distance_ratio, ops.distance_box_iou(first, second))
 
 
 def test_a_root_finds_no_empty_area_around_nested_boxes():

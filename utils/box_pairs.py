@@ -121,12 +121,6 @@ class BoxPair:
         return self.iou if ratio == 1 else BoxPair(self.prediction.scaled(ratio), self.target.scaled(ratio)).iou
 
 
-def pairwise_iou(boxes1: Tensor, boxes2: Tensor, *, minus_distance: bool = False) -> Tensor:
-    """(n, m) IoU, or IoU - D as DIoU-NMS takes it, of (n, 4) and (m, 4) xyxy boxes."""
-    pair = BoxPair(Box.from_xyxy(boxes1[:, None]), Box.from_xyxy(boxes2))
-    return pair.iou - pair.distance_ratio if minus_distance else pair.iou
-
-
 def _overlap(offset: Tensor, side1: Tensor, side2: Tensor) -> Tensor:
     # Worked from sizes, not corners, so that rounding never takes IoU above 1, nor below it for identical boxes.
     return (side1 / 2 + side2 / 2 - offset.abs()).minimum(side1.minimum(side2))
