@@ -25,9 +25,10 @@ def make_activation(choice: bool | str | None) -> nn.Module:
     if not spelled or spelled["name"] not in ACTIVATIONS:
         valid = ", ".join(f"nn.{name}()" for name in ACTIVATIONS)
         raise ValueError(f"unknown activation {choice!r:.80}. Valid: {valid}, nn.LeakyReLU(SLOPE)")
-    if spelled["name"] == "LeakyReLU" and spelled["slope"]:
+    kind = ACTIVATIONS[spelled["name"]]
+    if kind is nn.LeakyReLU and spelled["slope"]:
         return nn.LeakyReLU(float(spelled["slope"]), inplace=True)
-    return ACTIVATIONS[spelled["name"]](inplace=True)
+    return kind(inplace=kind in (nn.ReLU, nn.LeakyReLU))  # the others' gradients need the input, which would be copied
 
 
 @contextmanager

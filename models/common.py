@@ -63,6 +63,8 @@ class Conv(nn.Module):
                 self.conv.weight, None, norm.running_mean, norm.running_var, norm.eps, norm.weight, norm.bias
             )
             self.bn = nn.Identity()
+        if hasattr(self.act, "inplace"):
+            self.act.inplace = True  # type: ignore[assignment]
 
 
 class DWConv(Conv):
