@@ -151,10 +151,7 @@ def test_a_broken_video_is_reported_and_the_others_go_on(run, capsys):
 def test_an_interrupted_run_leaves_a_video_that_plays(yolov5n, tmp_path, stop):
     video = write_video(tmp_path / "long.mp4", ramp(1) * 3000)
     line = command("detect.py", "--weights", yolov5n, "--source", video, "--img", 64, "--save-json")
-    handler = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job would hand down SIG_IGN
-    process = subprocess.Popen(line, cwd=tmp_path, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
-    signal.signal(signal.SIGINT, handler)
-    with process:
+    with subprocess.Popen(line, cwd=tmp_path, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
         assert any("frame 20:" in printed for printed in process.stdout)
         process.send_signal(stop)
         _, errors = process.communicate(timeout=120)
