@@ -25,7 +25,7 @@ from tests.support import ROOT
 from utils.datasets.shapes import generate_shapes
 from utils.errors import UserError
 from utils.exporting import onnx_nms, workflow
-from utils.inference.backends import import_onnxruntime, import_openvino
+from utils.inference.backends import import_onnxruntime, openvino_core
 from utils.inference.exported import load_exported
 from utils.yaml_file import write_yaml
 
@@ -120,11 +120,25 @@ def test_torchscript_has_v61s_config_and_layout(model, static):
 
 
 def test_openvino_has_v61s_names_and_layout(model, static):
-    core = import_openvino().Core()
+    core = openvino_core()
     network = core.read_model(static / "best_openvino_model/best.xml")
     assert network.get_rt_info(["model_info", "imgsz"]).astype(str) == "[64, 64]"
     compiled = core.compile_model(network, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
     assert_near(compiled({"images": pictures(1).numpy()})["output"], model(pictures(1))[0])
+
+
+def test_ctrl_c_is_no_crash_after_two_openvino_models(static):
+    script = """
+        import gc, signal, sys
+        from utils.inference.api import load
+        first, second = load(sys.argv[1]), load(sys.argv[1])
+        del first, second
+        gc.collect()
+        signal.signal(signal.SIGINT, lambda *_: sys.exit(130))
+        signal.raise_signal(signal.SIGINT)
+    """
+    line = [sys.executable, "-c", textwrap.dedent(script), static / FILES["openvino"]]
+    assert subprocess.run(line, cwd=ROOT).returncode == 130
 
 
 def test_no_export_names_the_users_folders(static):

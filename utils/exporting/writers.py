@@ -11,7 +11,13 @@ import torch
 from torch import Tensor, nn
 
 from models.yolo import Model
-from utils.inference.backends import OPENVINO_METADATA, TORCHSCRIPT_METADATA, import_openvino, quiet_tracing
+from utils.inference.backends import (
+    OPENVINO_METADATA,
+    TORCHSCRIPT_METADATA,
+    import_openvino,
+    openvino_core,
+    quiet_tracing,
+)
 from utils.options.export import ExportOptions
 
 if TYPE_CHECKING:
@@ -51,7 +57,7 @@ def write_onnx(model: Model, images: Tensor, path: Path, options: ExportOptions)
 
 def write_openvino(model: Model, images: Tensor, folder: Path, options: ExportOptions) -> None:
     openvino = import_openvino()
-    converted = openvino.Core().read_model(_to_onnx(model, images, options, half=False).SerializeToString())
+    converted = openvino_core().read_model(_to_onnx(model, images, options, half=False).SerializeToString())
     for key, text in _metadata(model, images).items():
         converted.set_rt_info(text, [OPENVINO_METADATA, key])
     folder.mkdir()

@@ -8,6 +8,7 @@ import warnings
 import zipfile
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 from types import ModuleType
 from typing import Any, NamedTuple
@@ -54,6 +55,12 @@ def import_openvino() -> ModuleType:
         if modules[_OPENVINO_TELEMETRY] is None:
             del modules[_OPENVINO_TELEMETRY]
     return openvino
+
+
+@cache
+def openvino_core() -> Any:
+    """One for the process. Each swaps in a signal stack, and after two have ended out of turn, Ctrl-C would crash."""
+    return import_openvino().Core()
 
 
 @contextmanager
@@ -109,7 +116,7 @@ def open_openvino(path: Path, device: torch.device) -> Backend:
     graphs = sorted(path.glob("*.xml")) if path.is_dir() else [path]
     if len(graphs) != 1:
         raise UserError(f"{path} should hold one .xml file, and holds {len(graphs)}")
-    core = import_openvino().Core()
+    core = openvino_core()
     model = core.read_model(graphs[0])
     # Left to itself it computes in bfloat16 on some CPUs, which moves boxes by pixels.
     settings = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": torch.get_num_threads()}
