@@ -15,7 +15,7 @@ from utils.options.detect import DetectOptions
 def _work(options: DetectOptions) -> Any:
     os.environ.setdefault("OPENCV_FFMPEG_LOGLEVEL", "-8")  # FFmpeg's own messages quote URLs, passwords included
     os.environ.setdefault("OPENCV_LOG_LEVEL", "ERROR")  # its warning about a source says less than our error
-    from utils.inference.workflow import detect  # torch loads only once the options are known to be valid
+    from utils.detection.workflow import detect  # torch loads only once the options are known to be valid
 
     return detect(options)
 

@@ -23,7 +23,7 @@ def _entry_points() -> types.ModuleType:
         package.__path__.append(str(clone / "distribution" / "package"))
         sys.modules[name] = package
         importlib.import_module(f"{name}.prefixing").serve(str(clone), package.__path__)
-    return importlib.import_module(f"{name}.utils.inference.hub")
+    return importlib.import_module(f"{name}.utils.detection.hub")
 
 
 _hub = _entry_points()  # torch.hub.list shows every public callable

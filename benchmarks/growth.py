@@ -16,8 +16,8 @@ from utils.boxes import box_scale
 from utils.console import say
 from utils.datasets.scan import load_dataset
 from utils.datasets.shapes import NAMES, generate_shapes
-from utils.datasets.store import ImageStore
 from utils.evaluation.scoring import score
+from utils.loading.store import ImageStore
 from utils.yaml_file import write_yaml
 
 COUNTS = 10_000, 100_000

@@ -15,10 +15,10 @@ from torch import Tensor
 from benchmarks.workspace import Workspace
 from models.yolo import Model
 from utils.console import say, silence
-from utils.datasets.augment import Augmenter
-from utils.datasets.batches import Batch, Planner, make_batch
 from utils.devices import select_device
 from utils.hyp import Hyp, parse_loss
+from utils.loading.augment import Augmenter
+from utils.loading.batches import Batch, Planner, make_batch
 from utils.loss import ComputeLoss
 from utils.metrics import BASES
 from utils.options.train import TrainOptions

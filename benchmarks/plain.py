@@ -27,10 +27,10 @@ def turn_off_fast_paths() -> None:
         "models.yolo.Model.forward": lambda model, x, lazy=False: run_model(model, x.contiguous(), lazy),
         "models.yolo.Detect.forward": whole_head,
         "utils.inference.predictor.CPU_BATCH_PIXELS": sys.maxsize,
-        "utils.datasets.images._REDUCTIONS": {},
-        "utils.datasets.augment.visible_window": lambda warp, canvas, output: (0, 0, canvas[1], canvas[0]),
+        "utils.media.images._REDUCTIONS": {},
+        "utils.loading.augment.visible_window": lambda warp, canvas, output: (0, 0, canvas[1], canvas[0]),
         "utils.training.data.AUTOMATIC_CACHE_BYTES": 0,
-        "utils.datasets.store.ImageStore.gains_from_scratch": lambda *_: False,
+        "utils.loading.store.ImageStore.gains_from_scratch": lambda *_: False,
         "utils.command.tune_process": lambda: None,
     }
     for name, replacement in replacements.items():

@@ -20,9 +20,9 @@ def our_samples(data: str, cache: str) -> Call:
     from utils.command import tune_process
 
     tune_process()
-    from utils.datasets.augment import Augmenter
-    from utils.datasets.batches import Planner, make_batch
     from utils.hyp import Hyp
+    from utils.loading.augment import Augmenter
+    from utils.loading.batches import Planner, make_batch
     from utils.options.train import TrainOptions
     from utils.training.data import TrainingData
 
@@ -49,7 +49,7 @@ def peer_samples(data: str, cache: str) -> Call:
 
 
 def our_api(weights: str, image: str, device: str) -> Call:
-    from utils.inference.api import load
+    from utils.detection.api import load
 
     model = load(weights, device=device)
     return lambda: len([rows.tolist() for rows in model(image).xyxy])

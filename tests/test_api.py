@@ -13,8 +13,8 @@ from PIL import ExifTags, Image
 import detect
 from tests.detect_support import GIRAFFES, PHOTOS, STREET, ZEBRA, files_in, predictions, rows_of, serving
 from tests.support import ROOT
+from utils.detection.api import load
 from utils.hyp import load_hyp
-from utils.inference.api import load
 from utils.loss import ComputeLoss
 
 SIZE = 256

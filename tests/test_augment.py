@@ -13,16 +13,16 @@ from hypothesis import strategies as st
 from matplotlib.colors import hsv_to_rgb, rgb_to_hsv
 
 from utils.boxes import xywh2xyxy, xyxy2xywh
-from utils.datasets import augment as augment_module
-from utils.datasets.augment import Augmenter, shift_colours
-from utils.datasets.batches import Planner, ProcessLoader, ThreadLoader, make_batch, weigh_images
-from utils.datasets.images import write_image
 from utils.datasets.noise import with_label_noise
 from utils.datasets.scan import load_dataset
-from utils.datasets.store import ImageStore
-from utils.datasets.warp import Objects, shift, warp_objects
 from utils.errors import UserError
 from utils.hyp import Hyp
+from utils.loading import augment as augment_module
+from utils.loading.augment import Augmenter, shift_colours
+from utils.loading.batches import Planner, ProcessLoader, ThreadLoader, make_batch, weigh_images
+from utils.loading.store import ImageStore
+from utils.loading.warp import Objects, shift, warp_objects
+from utils.media.images import write_image
 
 SIDE = 128
 NO_COLOUR = {"hsv_h": 0, "hsv_s": 0, "hsv_v": 0}

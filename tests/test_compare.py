@@ -15,10 +15,10 @@ import compare
 import val
 from tests.support import ROOT, command, run_script
 from tests.training_support import as_flags, assert_same_run, results, tiny_setup, train_in
-from utils.datasets.images import read_image, write_image
 from utils.datasets.shapes import generate_shapes
 from utils.errors import UserError
 from utils.files import exclusively
+from utils.media.images import read_image, write_image
 from utils.metrics import BASES, register_loss
 from utils.study import runner
 from utils.study.tracker import Tracker

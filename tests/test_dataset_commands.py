@@ -12,8 +12,8 @@ from tests.evaluation_support import describe, save_detector, validate_in, write
 from tests.support import run_script
 from tests.training_support import as_flags, assert_same_run, results, tiny_setup, train_in
 from utils.checkpoints.loading import load_checkpoint
-from utils.datasets.images import read_image
 from utils.errors import UserError
+from utils.media.images import read_image
 from utils.options.train import TrainOptions
 from utils.training.workflow import train
 

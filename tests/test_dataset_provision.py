@@ -14,9 +14,9 @@ import pytest
 
 from tests.dataset_files import IMAGE, ROW, load, refusal, write
 from utils.datasets import provision
-from utils.datasets.images import read_image
 from utils.datasets.scan import load_dataset
 from utils.datasets.shapes import COUNTS, NAMES, generate_shapes
+from utils.media.images import read_image
 from utils.yaml_file import ROOT, read_yaml, write_yaml
 
 FILES = {"images/train2017/1.jpg": IMAGE, "labels/train2017/1.txt": ROW}

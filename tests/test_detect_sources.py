@@ -13,8 +13,8 @@ import detect
 from tests.detect_support import GIRAFFES, LOGIN, PHOTOS, ZEBRA, files_in, names_in, predictions, rows_of, serving
 from tests.support import run_script
 from utils.errors import UserError
-from utils.inference import frames
-from utils.inference.sources import find_sources
+from utils.media import frames
+from utils.media.sources import find_sources
 
 
 @pytest.fixture

@@ -130,7 +130,7 @@ def test_openvino_has_v61s_names_and_layout(model, static):
 def test_ctrl_c_is_no_crash_after_two_openvino_models(static):
     script = """
         import gc, signal, sys
-        from utils.inference.api import load
+        from utils.detection.api import load
         first, second = load(sys.argv[1]), load(sys.argv[1])
         del first, second
         gc.collect()

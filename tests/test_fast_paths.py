@@ -9,8 +9,8 @@ import torch
 from models.yolo import Model
 from tests.support import ROOT, run_script
 from tests.training_support import as_flags, results, tiny_setup, train_in
-from utils.datasets.batches import Batch
 from utils.hyp import Hyp
+from utils.loading.batches import Batch
 from utils.loss import ComputeLoss
 from utils.options.train import TrainOptions
 from utils.training.loop import Learner

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from utils.datasets import images
-from utils.datasets.images import image_size, read_image, to_rgb, write_image
 from utils.errors import UserError
+from utils.media import images
+from utils.media.images import image_size, read_image, to_rgb, write_image
 
 # 48x80, with four differently coloured quarters, so that every turn and mirror shows.
 UPRIGHT = np.array([[[220, 30, 30], [30, 220, 30]], [[30, 30, 220], [220, 220, 30]]], np.uint8)

@@ -9,7 +9,7 @@ import torch
 from models.yolo import Model
 from utils.hyp import Hyp
 from utils.training.anchors import adapt_anchors, anchor_pixels, coverage
-from utils.training.optimizer import MovingAverage, Schedule, build_optimizer
+from utils.training.optimizer import ModelEMA, Schedule, build_optimizer
 from utils.training.setup import largest_batch, scale_gains
 
 
@@ -52,7 +52,7 @@ def test_only_kernels_decay(model, name):
 
 
 def test_average_covers_weights_and_statistics(model):
-    average, norm = MovingAverage(model), model.model[0].bn
+    average, norm = ModelEMA(model), model.model[0].bn
     average.updates = 1999
     norm.weight.data += 1
     norm.running_mean += 1

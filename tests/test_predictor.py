@@ -9,11 +9,11 @@ from torchvision import ops
 from models.yolo import Model
 from tests.model_support import around, lively_model, pictures
 from utils.checkpoints.loading import build_model, load_checkpoint
-from utils.datasets.images import read_image
 from utils.errors import UserError
 from utils.inference.nms import NmsSettings
 from utils.inference.predictor import Predictor
 from utils.inference.runtime import Ensemble, NetworkRuntime, _inference_copy, load_runtime
+from utils.media.images import read_image
 
 CPU = torch.device("cpu")
 

@@ -16,9 +16,9 @@ from models.catalog import BLOCKS, Block
 from tests.support import run_script
 from tests.training_support import assert_same_run, learner_state, results, tiny_setup, train_in
 from utils.checkpoints.loading import load_checkpoint
-from utils.datasets.images import read_image
 from utils.errors import UserError
 from utils.hyp import load_hyp
+from utils.media.images import read_image
 from utils.training import loop
 from utils.training.loop import Diverged
 from utils.yaml_file import read_yaml, write_yaml
@@ -90,7 +90,7 @@ def test_a_large_dataset_is_decoded_once_where_the_disk_has_room(
 ):
     monkeypatch.setattr("utils.training.data.AUTOMATIC_CACHE_BYTES", 0)
     monkeypatch.setattr("shutil.disk_usage", lambda _: SimpleNamespace(free=free))
-    monkeypatch.setattr("utils.datasets.store.read_image", reader := Mock(wraps=read_image))
+    monkeypatch.setattr("utils.loading.store.read_image", reader := Mock(wraps=read_image))
     assert_same_run(plain, train_in(tmp_path / "run", tiny))
     files = [call.args[0] for call in reader.call_args_list]
     assert (len(files) == len(set(files))) == decodes_once

@@ -17,7 +17,7 @@ from tests.detect_support import LOGIN, PHOTOS, ZEBRA, files_in, names_in, play,
 from tests.support import command, run_script
 from utils.errors import UserError
 from utils.inference.runtime import NetworkRuntime
-from utils.inference.streams import BUFFER_FRAMES
+from utils.media.streams import BUFFER_FRAMES
 
 BLANK = np.full((128, 192, 3), 128, np.uint8)
 

@@ -11,6 +11,8 @@ from platformdirs import user_cache_path
 
 from utils.errors import UserError
 
+MAX_LIST_BYTES = 512 << 20  # five million paths
+
 
 def user_path(name: str | Path) -> Path:
     """With `~` expanded. `Path.expanduser` would raise for a file such as `~draft.jpg`."""
@@ -69,3 +71,26 @@ def remove_partial_files(folder: Path) -> None:
     """Delete what `replacing` left in `folder` when its process was killed."""
     for partial in folder.glob(".*.partial"):
         partial.unlink()
+
+
+def read_bytes(path: str | Path, limit: int) -> bytes:
+    try:
+        with open(path, "rb") as file:  # noqa: PTH123
+            size = os.fstat(file.fileno()).st_size
+            if size > limit:
+                raise UserError(f"{path}: such a file may have at most {limit:,} bytes, and this has {size:,}")
+            return file.read(size)
+    except OSError as error:
+        raise UserError(f"{path}: {error.strerror}") from None
+
+
+def read_lines(path: str | Path, limit: int) -> list[str]:
+    """The stripped lines of a UTF-8 file."""
+    try:
+        text = read_bytes(path, limit).decode("utf-8")
+    except UnicodeDecodeError:
+        text = None
+    if text is None or "\0" in text:
+        raise UserError(f"{path}: this is not UTF-8 text. Save it as UTF-8")
+    # Joining files that were saved on Windows leaves byte-order marks in the middle too.
+    return [line.strip() for line in text.replace("\ufeff", "").splitlines()]

@@ -6,7 +6,7 @@ from typing import Any
 def __getattr__(name: str) -> Any:
     """`yolov5_iou.load`, imported on first use so that the command line starts without torch."""
     if name == "load":
-        from yolov5_iou.utils.inference.api import load
+        from yolov5_iou.utils.detection.api import load
 
         return load
     raise AttributeError(f"module '{__name__}' has no attribute '{name}'")

@@ -24,6 +24,7 @@ _FIELDS: dict[str, Any] = {
     "hyp": dict | None,
     "options": dict | None,
     "training": dict | None,
+    "pixel_scale": float | None,
 }
 
 
@@ -35,6 +36,7 @@ class Checkpoint:
     hyp: dict[str, Any] | None = None  # resolved, before the trainer scales the gains
     options: dict[str, Any] | None = None  # the run's
     training: dict[str, Any] | None = field(default=None, repr=False)  # what the trainer needs to resume
+    pixel_scale: float | None = None  # the 16-bit value that was white in training; None where images had 8 bits
     source: str = field(default="the checkpoint", compare=False)  # the file that it came from, for errors
 
 

@@ -1,1 +1,1 @@
-"""From a dataset's files to batches."""
+"""From a dataset's description and files to checked splits."""

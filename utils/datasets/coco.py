@@ -8,9 +8,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from utils.datasets.faults import read_bytes
 from utils.datasets.regions import ClassNames, Labels, Region, check_stated_size, name_key, normalised, to_number
 from utils.errors import UserError
+from utils.files import read_bytes
 
 MAX_BYTES = 4 << 30  # nine times COCO's train2017
 POLYGON_SLACK = 2  # pixels by which an outline may miss its box

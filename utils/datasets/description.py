@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from utils.datasets.coco import CocoFile, category_names
-from utils.datasets.listing import absolute
 from utils.datasets.locations import Locator
 from utils.errors import UserError
+from utils.media.listing import absolute
 from utils.yaml_file import BACKSLASH_ADVICE, find_yaml, read_yaml
 
 SPLITS = ("train", "val", "test")

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from utils.datasets.faults import MissingError
-from utils.datasets.listing import absolute
 from utils.files import datasets_folder, user_path
+from utils.media.listing import absolute
 
 
 class Locator:

@@ -15,9 +15,7 @@ import numpy as np
 from utils.console import progress, say, warn
 from utils.datasets.coco import CocoFile, category_ids
 from utils.datasets.description import Description, Source, read_description
-from utils.datasets.faults import Faults, MissingError, counted, listed
-from utils.datasets.images import image_size
-from utils.datasets.listing import common_folder
+from utils.datasets.faults import Faults, MissingError
 from utils.datasets.locations import Locator
 from utils.datasets.provision import provide
 from utils.datasets.regions import Catalogue, ClassNames, Item, Labels, RegionTable
@@ -25,6 +23,9 @@ from utils.datasets.sources import catalogue_source
 from utils.datasets.split import Dataset, Split
 from utils.datasets.summary import summarise_split
 from utils.errors import UserError
+from utils.media.images import image_size
+from utils.media.listing import common_folder
+from utils.wording import counted, listed
 
 SINGLE_CLASS_NAME = "item"
 CHUNK = 256  # images between two looks at the clock

@@ -8,7 +8,7 @@ import cv2
 import numpy as np
 
 from utils.boxes import xyxy2xywh
-from utils.datasets.images import write_image
+from utils.media.images import write_image
 from utils.yaml_file import write_yaml
 
 NAMES = ("ellipse", "rectangle", "triangle")

@@ -10,9 +10,15 @@ from typing import NamedTuple
 
 from utils.datasets.coco import CocoFile
 from utils.datasets.description import Source
-from utils.datasets.faults import Faults, MissingError, read_lines
-from utils.datasets.images import IMAGE_SUFFIXES, list_images
-from utils.datasets.listing import (
+from utils.datasets.faults import Faults, MissingError
+from utils.datasets.locations import Locator
+from utils.datasets.regions import Catalogue, ClassNames, Item
+from utils.datasets.voc import read_voc_labels
+from utils.datasets.yolo import CLASS_LIST, check_class_list, default_label_folder, read_yolo_labels
+from utils.errors import UserError
+from utils.files import MAX_LIST_BYTES, read_lines
+from utils.media.images import IMAGE_SUFFIXES, list_images
+from utils.media.listing import (
     FileIndex,
     absolute,
     common_folder,
@@ -22,13 +28,6 @@ from utils.datasets.listing import (
     name_of,
     without_suffix,
 )
-from utils.datasets.locations import Locator
-from utils.datasets.regions import Catalogue, ClassNames, Item
-from utils.datasets.voc import read_voc_labels
-from utils.datasets.yolo import CLASS_LIST, check_class_list, default_label_folder, read_yolo_labels
-from utils.errors import UserError
-
-MAX_LIST_BYTES = 512 << 20  # five million paths
 
 _VOC_FLAG = re.compile(r"\s(-1|0|1)$")  # VOC's lists for one class end each line with one
 

@@ -8,9 +8,9 @@ from pathlib import Path
 
 import numpy as np
 
-from utils.datasets.faults import counted, listed
 from utils.datasets.split import Dataset, Split
 from utils.reports.tables import text_table
+from utils.wording import counted, listed
 
 SIZE_BOUNDS = (32**2, 96**2)  # COCO's, between small, medium and large, in square pixels
 EXAMPLES = 5

@@ -3,9 +3,9 @@
 from xml.etree.ElementTree import Element, TreeBuilder
 from xml.parsers import expat
 
-from utils.datasets.faults import read_bytes
 from utils.datasets.regions import ClassNames, Labels, Region, check_stated_size, normalised, to_number
 from utils.errors import UserError
+from utils.files import read_bytes
 
 MAX_BYTES = 16 << 20  # 50,000 objects in one image
 MAX_ELEMENTS = 600_000  # a dozen for each of those

@@ -3,9 +3,10 @@
 import re
 from pathlib import Path
 
-from utils.datasets.faults import counted, read_lines
 from utils.datasets.regions import ClassNames, Labels, Region
 from utils.errors import UserError
+from utils.files import read_lines
+from utils.wording import counted
 
 MAX_BYTES = 16 << 20  # 400,000 boxes in one image
 MAX_FAULTS = 1000  # in one file, which by then is something other than labels

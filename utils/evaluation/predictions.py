@@ -11,11 +11,11 @@ import numpy as np
 
 from utils.boxes import box_scale, xyxy2xywh
 from utils.datasets.split import Split
+from utils.detection.detections import fresh_file
 from utils.errors import UserError
 from utils.evaluation.matching import coco_boxes
 from utils.files import replacing
-from utils.inference.detections import fresh_file
-from utils.inference.names import unique_names, unique_stems
+from utils.media.names import unique_names, unique_stems
 
 _MARK = ".labels-from-val"  # beside a labels folder that we wrote, which looks just like a dataset's
 

@@ -10,8 +10,8 @@ from itertools import islice
 import numpy as np
 
 from utils.boxes import fitted_size, resize
-from utils.datasets.images import read_image
 from utils.datasets.split import Split
+from utils.media.images import read_image
 
 AHEAD_BYTES = 160 << 20
 PICTURED = 48  # the first images are kept for the val_batch pictures

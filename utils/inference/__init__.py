@@ -1,1 +1,1 @@
-"""From images to boxes: runtimes, suppression, media sources and the predictor."""
+"""From images to boxes: runtimes, NMS and the predictor."""

@@ -8,7 +8,7 @@ import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
 from utils.boxes import box_scale, fitted_size, resize
-from utils.datasets.images import write_image
+from utils.media.images import write_image
 from utils.reports.drawing import draw_boxes
 from utils.reports.figures import INK, shortened
 from utils.reports.fonts import font_file

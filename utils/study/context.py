@@ -9,7 +9,8 @@ from utils.options.compare import CompareOptions
 from utils.reports.study_findings import Context
 from utils.study.analysis import Grid
 from utils.study.arms import LOSS, LOSS_SOURCE, Arm, changed_keys
-from utils.study.verdict import counted, listed
+from utils.study.verdict import listed
+from utils.wording import counted
 
 _PAIRING_KEYS = {
     "anchors": ("anchors", "anchor_t"),  # anchor_t decides whether they are refitted, and to what

@@ -7,6 +7,7 @@ import numpy as np
 from utils.reports.study_findings import POINTS, VERDICT_TITLE, ArmVerdict, Outcome, Paired
 from utils.reports.study_tables import difference_with_interval, points
 from utils.study.statistics import ERROR_RATE, MAX_SEEDS_NEEDED, POWER, SPREAD_CONFIDENCE, judge, seeds_needed
+from utils.wording import counted
 
 _BARELY_TRAINED = 0.01  # mAP50-95
 
@@ -77,10 +78,6 @@ def method(comparisons: int) -> list[str]:
 
 def listed(words: Sequence[str]) -> str:
     return " and ".join(filter(None, [", ".join(words[:-1]), words[-1]]))
-
-
-def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
 def _barely_trained(scores: Paired) -> bool:

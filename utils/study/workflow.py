@@ -25,10 +25,10 @@ from utils.study.context import arm_descriptions, describe, design_notes, run_no
 from utils.study.folder import Run, claim, plan_runs
 from utils.study.runner import Runner
 from utils.study.tracker import Tracker
-from utils.study.verdict import counted
 from utils.study.workers import run_on_devices
 from utils.training.data import TrainingData
 from utils.training.setup import fitting_imgsz, freeze_layers, starting_model
+from utils.wording import counted
 
 
 @dataclass(frozen=True)

@@ -9,8 +9,8 @@ from typing import Self
 
 from utils.datasets.scan import load_dataset
 from utils.datasets.split import Dataset
-from utils.datasets.store import Cache, ImageStore
 from utils.errors import UserError
+from utils.loading.store import Cache, ImageStore
 from utils.options.train import RunSettings
 from utils.training.ranks import ranks_here
 

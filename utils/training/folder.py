@@ -11,12 +11,12 @@ import numpy as np
 from models.yolo import Model
 from utils.boxes import box_scale, xywh2xyxy, xyxy2xywh
 from utils.checkpoints.format import Checkpoint, as_stored
-from utils.datasets.batches import Batch
 from utils.datasets.split import Split
 from utils.errors import require_extra
 from utils.evaluation.outputs import PICTURES
 from utils.files import exclusively, remove_partial_files, replacing
 from utils.hyp import Hyp
+from utils.loading.batches import Batch
 from utils.options.train import TrainOptions
 from utils.reports.batches import draw_batch
 from utils.reports.painter import Painter
@@ -101,7 +101,7 @@ class RunFolder:
         return SummaryWriter(str(self.path), purge_step=first_epoch)
 
 
-def shipped(average: Model, hyp: Hyp, options: TrainOptions) -> Checkpoint:
+def ema_checkpoint(average: Model, hyp: Hyp, options: TrainOptions) -> Checkpoint:
     """What best.pt holds, and what is validated: the average."""
     weights = {key: as_stored(tensor).to("cpu", copy=True).contiguous() for key, tensor in average.state_dict().items()}
     settings = {name: value for name, value in options.as_dict().items() if name not in PLACES}

@@ -12,12 +12,12 @@ from torch.nn.parallel import DistributedDataParallel
 from models.yolo import Model
 from utils.checkpoints.format import as_stored
 from utils.console import progress
-from utils.datasets.batches import Batch
 from utils.errors import UserError
 from utils.hyp import Hyp
+from utils.loading.batches import Batch
 from utils.loss import ComputeLoss
 from utils.options.train import RunSettings
-from utils.training.optimizer import MovingAverage, Schedule, build_optimizer
+from utils.training.optimizer import ModelEMA, Schedule, build_optimizer
 from utils.training.ranks import Ranks
 
 MAX_GRADIENT_NORM = 10
@@ -34,7 +34,7 @@ class Learner:
         self.ranks, device = ranks, ranks.device
         self.model = model.to(device).to(memory_format=torch.channels_last)
         model.head.to(memory_format=torch.contiguous_format)  # as its gradients are, or DDP warns of their strides
-        self.average = MovingAverage(model)
+        self.average = ModelEMA(model)
         self.loss = ComputeLoss(model)
         self.optimizer = build_optimizer(model, options.optimizer, hyp)
         self.precision = compute_precision(device)
@@ -128,7 +128,7 @@ def train_epoch(learner: Learner, batches: Iterable[Batch], schedule: Schedule, 
     ranks.copy_from_first([*learner.model.buffers(), *learner.average.model.buffers()])
     if not all(as_stored(tensor).isfinite().all() for tensor in learner.average.model.state_dict().values()):
         raise tally.divergence()
-    *losses, iou = _means(ranks.total(tally.sums))
+    *losses, iou = _means(ranks.all_reduce(tally.sums))
     return EpochSummary(losses, iou, [group["lr"] for group in learner.optimizer.param_groups])
 
 

@@ -52,19 +52,19 @@ class Schedule:
         """Set the optimizer for `step` of `epoch`. Returns how many batches make one update."""
         hyp, batches = self.hyp, accumulation(self.batch_size)
         warmup_steps = max(round(hyp.warmup_epochs * self.steps_per_epoch), MIN_WARMUP_STEPS)
-        warmth = min((epoch * self.steps_per_epoch + step) / warmup_steps, 1)
+        warmup_fraction = min((epoch * self.steps_per_epoch + step) / warmup_steps, 1)
         done = (1 - math.cos(math.pi * epoch / self.epochs)) / 2 if self.cosine else epoch / self.epochs
         rate = hyp.lr0 * _between(1, hyp.lrf, done)
         decays = 0, hyp.weight_decay * self.batch_size * batches / NOMINAL_BATCH, 0
         for index, group in enumerate(optimizer.param_groups):
-            group["lr"] = _between(hyp.warmup_bias_lr if index == BIAS_GROUP else 0, rate, warmth)
+            group["lr"] = _between(hyp.warmup_bias_lr if index == BIAS_GROUP else 0, rate, warmup_fraction)
             group["weight_decay"] = decays[index]
             if "momentum" in group:
-                group["momentum"] = _between(hyp.warmup_momentum, hyp.momentum, warmth)
-        return max(round(_between(1, NOMINAL_BATCH / self.batch_size, warmth)), 1)
+                group["momentum"] = _between(hyp.warmup_momentum, hyp.momentum, warmup_fraction)
+        return max(round(_between(1, NOMINAL_BATCH / self.batch_size, warmup_fraction)), 1)
 
 
-class MovingAverage:
+class ModelEMA:
     """An exponential average of the weights and batch-norm statistics, which follows closely at first."""
 
     def __init__(self, model: Model) -> None:

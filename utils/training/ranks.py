@@ -28,7 +28,7 @@ class Ranks:
         """The first rank prints, and writes the run folder."""
         return self.rank == 0
 
-    def decide(self, decision: Callable[[], Value]) -> Value:
+    def broadcast(self, decision: Callable[[], Value]) -> Value:
         """What the first rank's call returns, on every rank."""
         result: list[Any] = [decision() if self.is_first else None]
         if self.world > 1:
@@ -40,7 +40,7 @@ class Ranks:
             for tensor in tensors:
                 distributed.broadcast(tensor, 0)
 
-    def total(self, tensor: Tensor) -> Tensor:
+    def all_reduce(self, tensor: Tensor) -> Tensor:
         """The sum over all ranks, on the CPU."""
         if self.world > 1:
             tensor = tensor.to(self.device, copy=True)

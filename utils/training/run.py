@@ -15,8 +15,6 @@ from models.yolo import Model
 from utils.checkpoints.format import Checkpoint, save_checkpoint
 from utils.checkpoints.loading import build_model, load_checkpoint
 from utils.console import say, warn
-from utils.datasets.augment import Augmenter
-from utils.datasets.batches import Batch, BatchPlan, Planner, ProcessLoader, ThreadLoader, weigh_images
 from utils.datasets.split import Split
 from utils.errors import UserError
 from utils.evaluation.outputs import print_table, save_validation
@@ -24,11 +22,13 @@ from utils.evaluation.scoring import Metrics
 from utils.evaluation.validation import Validation, Validator
 from utils.hyp import Hyp
 from utils.inference.runtime import NetworkRuntime
+from utils.loading.augment import Augmenter
+from utils.loading.batches import Batch, BatchPlan, Planner, ProcessLoader, ThreadLoader, weigh_images
 from utils.options.train import TrainOptions
 from utils.reports.painter import Painter
 from utils.reports.training_plots import plot_results
 from utils.training.data import TrainingData
-from utils.training.folder import RunFolder, shipped
+from utils.training.folder import RunFolder, ema_checkpoint
 from utils.training.history import HEADER, History
 from utils.training.loop import Learner, train_epoch
 from utils.training.optimizer import Schedule
@@ -87,7 +87,7 @@ class Run:
 
     def epochs(self, folder: RunFolder, painter: Painter | None) -> Iterator[dict[str, float]]:
         """Train to the end, yielding each epoch's row of results once it is saved."""
-        if self.history.best_epoch >= 0 and not self.ranks.decide(folder.best.exists):
+        if self.history.best_epoch >= 0 and not self.ranks.broadcast(folder.best.exists):
             self._replace_lost_best(folder)
         if not self.finished:
             say(HEADER)
@@ -102,7 +102,7 @@ class Run:
                 )
             summary = train_epoch(self.learner, batches, self.schedule, epoch)
 
-            weights = shipped(self.learner.average.model, self.hyp, self.options)
+            weights = ema_checkpoint(self.learner.average.model, self.hyp, self.options)
             self._latest = self._validate(weights) if self._validates(epoch) else None
             self.history.add(summary, self._latest)
             if self.history.latest_is_best:
@@ -114,11 +114,11 @@ class Run:
 
     def report(self, folder: RunFolder, painter: Painter | None) -> TrainingResult:
         """The epochs' own validations serve; only a resumed run has to repeat one."""
-        latest = self._latest or self._validate(shipped(self.learner.average.model, self.hyp, self.options))
+        latest = self._latest or self._validate(ema_checkpoint(self.learner.average.model, self.hyp, self.options))
         if self.history.latest_is_best or self.history.best_epoch < 0:
             best = latest
         else:
-            best = self._best or self._validate(self.ranks.decide(lambda: load_checkpoint(str(folder.best))))
+            best = self._best or self._validate(self.ranks.broadcast(lambda: load_checkpoint(str(folder.best))))
         if self.ranks.is_first:
             self.history.write_csv(folder.results)
             if painter:
@@ -133,7 +133,7 @@ class Run:
     def _replace_lost_best(self, folder: RunFolder) -> None:
         """People often carry only last.pt to the machine on which they resume."""
         warn(f"{folder.best} is missing, so the best epoch is sought from the latest on")
-        weights = shipped(self.learner.average.model, self.hyp, self.options)
+        weights = ema_checkpoint(self.learner.average.model, self.hyp, self.options)
         self._latest = self._best = self._validate(weights)
         self.history.best_epoch = len(self.history.rows) - 1
         self.history.rows[-1]["fitness"] = float(self._best.metrics.fitness)

@@ -52,7 +52,7 @@ def train(
         run = _prepare(options, hyp, data or TrainingData.load(options), ranks, resumed)
 
         # Only now, when nothing more can be refused, does the run get a folder.
-        folder = resumed.folder if resumed else ranks.decide(lambda: _new_folder(options))
+        folder = resumed.folder if resumed else ranks.broadcast(lambda: _new_folder(options))
         board = None
         if ranks.is_first:
             stack.enter_context(folder.occupied())
@@ -104,7 +104,7 @@ def _prepare(options: TrainOptions, hyp: Hyp, data: TrainingData, ranks: Ranks, 
     model = build_model(checkpoint) if checkpoint else starting_model(options, hyp, data.dataset.names)
     freeze_layers(model.requires_grad_(), options.freeze)
     options = options.model_copy(update={"imgsz": fitting_imgsz(options.imgsz, model)})
-    batch_size = ranks.decide(lambda: choose_batch_size(options, model, ranks.device, len(split), ranks.world))
+    batch_size = ranks.broadcast(lambda: choose_batch_size(options, model, ranks.device, len(split), ranks.world))
     options = options.model_copy(update={"batch_size": batch_size})
     _check_ranks(options, split, ranks)
     if not checkpoint and (model.head.anchors_are_placeholders or not options.noautoanchor):

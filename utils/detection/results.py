@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 
 from utils.console import say
-from utils.datasets.images import write_image
+from utils.detection.detections import CENTRE_COLUMNS, CORNER_COLUMNS, SCORE_COLUMNS, Detections, fresh_file
 from utils.errors import UserError
 from utils.files import new_run_folder, user_path
-from utils.inference.detections import CENTRE_COLUMNS, CORNER_COLUMNS, SCORE_COLUMNS, Detections, fresh_file
+from utils.media.images import write_image
 
 
 class Results:

@@ -10,13 +10,13 @@ from pathlib import Path
 import numpy as np
 
 from utils.console import warn
-from utils.datasets.images import read_image
 from utils.errors import UserError
-from utils.inference.background import run_ahead
-from utils.inference.sources import Source
-from utils.inference.streams import read_streams
-from utils.inference.urls import fetched
-from utils.inference.video import Frame, VideoReader
+from utils.media.background import run_ahead
+from utils.media.images import read_image
+from utils.media.sources import Source
+from utils.media.streams import read_streams
+from utils.media.urls import fetched
+from utils.media.video import Frame, VideoReader
 
 BATCH_FRAMES, BATCH_BYTES = 8, 32 << 20  # a batch ends at either
 MAX_IMAGE_DOWNLOAD, MAX_VIDEO_DOWNLOAD = 256 << 20, 8 << 30  # bytes

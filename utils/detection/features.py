@@ -6,10 +6,10 @@ from pathlib import Path
 import numpy as np
 from torch import Tensor, nn
 
-from utils.datasets.images import write_image
+from utils.detection.detections import fresh_file
 from utils.errors import UserError
-from utils.inference.detections import fresh_file
 from utils.inference.runtime import NetworkRuntime, Runtime
+from utils.media.images import write_image
 from utils.reports.feature_maps import draw_feature_maps
 
 

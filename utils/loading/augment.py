@@ -12,9 +12,9 @@ import numpy as np
 
 from utils.boxes import PAD_VALUE, box_scale
 from utils.datasets.split import Split
-from utils.datasets.store import ImageStore
-from utils.datasets.warp import Objects, random_warp, shift, visible_window, warp_image, warp_objects
 from utils.hyp import Hyp
+from utils.loading.store import ImageStore
+from utils.loading.warp import Objects, random_warp, shift, visible_window, warp_image, warp_objects
 
 MAX_COVERED = 0.3  # a pasted object may hide less than this share of any other
 MIXUP_BETA = 32

@@ -7,8 +7,8 @@ from models.yolo import Model
 from utils.checkpoints.loading import build_model, load_checkpoint
 from utils.checkpoints.transfer import transfer_weights
 from utils.console import say, silence
+from utils.detection.api import Detector, Device, as_device, load
 from utils.errors import UserError
-from utils.inference.api import Detector, Device, as_device, load
 
 STOCK_CHANNELS, STOCK_CLASSES = 3, 80
 

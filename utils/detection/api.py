@@ -11,18 +11,18 @@ from pydantic import Field, NonNegativeInt, PositiveInt
 
 from models.yolo import Model
 from utils.console import say, silence
-from utils.datasets.images import read_image, to_rgb
+from utils.detection.detections import Detections
+from utils.detection.results import Results
 from utils.devices import select_device
 from utils.errors import UserError
 from utils.files import user_path
-from utils.inference.detections import Detections
-from utils.inference.frames import MAX_IMAGE_DOWNLOAD
-from utils.inference.names import safe_name, unique_names
 from utils.inference.nms import NmsSettings
 from utils.inference.predictor import Predictor
-from utils.inference.results import Results
 from utils.inference.runtime import Runtime, make_runtime, open_weights
-from utils.inference.urls import fetched, file_name, is_url, public_part
+from utils.media.frames import MAX_IMAGE_DOWNLOAD
+from utils.media.images import read_image, to_rgb
+from utils.media.names import safe_name, unique_names
+from utils.media.urls import fetched, file_name, is_url, public_part
 from utils.options.base import Fraction, OneOrMore, Options, Side
 
 Device = str | int | torch.device | None

@@ -14,10 +14,10 @@ from filelock import FileLock
 
 from utils.boxes import fitted_size, resize
 from utils.console import progress
-from utils.datasets.images import read_image
 from utils.datasets.split import Split
 from utils.errors import UserError
 from utils.files import cache_folder, replacing
+from utils.media.images import read_image
 
 Cache = Literal["ram", "disk", "scratch", "none"]
 

@@ -7,8 +7,8 @@ from contextlib import closing
 
 from utils.console import say
 from utils.errors import UserError
-from utils.inference.sources import Source
-from utils.inference.video import Frame, VideoReader
+from utils.media.sources import Source
+from utils.media.video import Frame, VideoReader
 
 BUFFER_FRAMES = 32  # for each stream: about a second
 

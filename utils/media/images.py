@@ -12,8 +12,8 @@ import numpy as np
 from PIL import ExifTags, Image
 from PIL.JpegImagePlugin import JpegImageFile
 
-from utils.datasets.listing import list_files
 from utils.errors import UserError
+from utils.media.listing import list_files
 
 IMAGE_SUFFIXES = (".avif", ".bmp", ".jfif", ".jpe", ".jpeg", ".jpg", ".mpo", ".png", ".tif", ".tiff", ".webp")
 MAX_PIXELS = 170_000_000  # half a gigabyte once decoded, and just under the count at which Pillow gives up

@@ -19,9 +19,9 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
 from utils.boxes import box_scale, round_up, xyxy2xywh
-from utils.datasets.augment import Augmenter
 from utils.datasets.split import Split
 from utils.errors import UserError
+from utils.loading.augment import Augmenter
 
 
 class Batch(NamedTuple):

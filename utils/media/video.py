@@ -9,8 +9,8 @@ import numpy as np
 
 from utils.boxes import resize
 from utils.errors import UserError
-from utils.inference.sources import Source
-from utils.inference.urls import TIMEOUT_SECONDS
+from utils.media.sources import Source
+from utils.media.urls import TIMEOUT_SECONDS
 
 DEFAULT_RATE, MAX_RATE = 30.0, 1000.0  # frames a second; cameras often report none, or their clock's 90,000
 

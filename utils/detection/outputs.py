@@ -9,12 +9,12 @@ from typing import Self, TextIO
 
 import numpy as np
 
-from utils.datasets.images import write_image
+from utils.detection.detections import CORNER_COLUMNS, SCORE_COLUMNS, Detections, fresh_file
 from utils.errors import UserError
-from utils.inference.detections import CORNER_COLUMNS, SCORE_COLUMNS, Detections, fresh_file
-from utils.inference.names import without_number
-from utils.inference.sources import Source
-from utils.inference.video import Frame, VideoWriter
+from utils.media.images import write_image
+from utils.media.names import without_number
+from utils.media.sources import Source
+from utils.media.video import Frame, VideoWriter
 from utils.options.detect import DetectOptions
 from utils.reports.tables import spreadsheet_text
 

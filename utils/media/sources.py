@@ -9,14 +9,13 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePath
 from typing import Literal
 
-from utils.datasets.faults import counted, listed, read_lines
-from utils.datasets.images import IMAGE_SUFFIXES
-from utils.datasets.listing import absolute, list_files
-from utils.datasets.sources import MAX_LIST_BYTES
 from utils.errors import UserError
-from utils.files import user_path
-from utils.inference.names import safe_name, unique_names, unique_stems
-from utils.inference.urls import file_name, is_url, public_part
+from utils.files import MAX_LIST_BYTES, read_lines, user_path
+from utils.media.images import IMAGE_SUFFIXES
+from utils.media.listing import absolute, list_files
+from utils.media.names import safe_name, unique_names, unique_stems
+from utils.media.urls import file_name, is_url, public_part
+from utils.wording import counted, listed
 
 VIDEO_SUFFIXES = (".asf", ".avi", ".gif", ".m4v", ".mkv", ".mov", ".mp4", ".mpeg", ".mpg", ".ts", ".webm", ".wmv")
 _SUFFIXES = (*IMAGE_SUFFIXES, *VIDEO_SUFFIXES)

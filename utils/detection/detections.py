@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from utils.boxes import box_scale, xyxy2xywh
-from utils.datasets.images import write_image
-from utils.inference.names import safe_name
+from utils.media.images import write_image
+from utils.media.names import safe_name
 from utils.reports.drawing import draw_boxes
 
 CORNER_COLUMNS = ("xmin", "ymin", "xmax", "ymax")

@@ -6,21 +6,21 @@ from functools import partial
 from pathlib import Path
 
 from utils.console import say, warn
-from utils.datasets.faults import counted, listed
+from utils.detection.detections import Detections
+from utils.detection.features import FeatureRecorder
+from utils.detection.outputs import Outputs, protect_sources
 from utils.devices import select_device
 from utils.errors import UserError
 from utils.files import new_run_folder
-from utils.inference.background import RunBehind
-from utils.inference.detections import Detections
-from utils.inference.features import FeatureRecorder
-from utils.inference.frames import BATCH_FRAMES, read_batches
 from utils.inference.nms import NmsSettings
-from utils.inference.outputs import Outputs, protect_sources
 from utils.inference.predictor import Predictor
 from utils.inference.runtime import load_runtime
-from utils.inference.sources import find_sources
-from utils.inference.video import Frame
+from utils.media.background import RunBehind
+from utils.media.frames import BATCH_FRAMES, read_batches
+from utils.media.sources import find_sources
+from utils.media.video import Frame
 from utils.options.detect import DetectOptions
+from utils.wording import counted, listed
 
 STILL_SECONDS = 1.0  # that --view-img shows each image for, all in one window
 

@@ -1,0 +1,1 @@
+"""detect.py's workflow and writers, and the Python API."""

@@ -1,0 +1,1 @@
+"""From a checked split to training batches: the image store, augmentation and warps."""

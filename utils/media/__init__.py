@@ -1,0 +1,1 @@
+"""Images, videos, streams and URLs, in and out."""

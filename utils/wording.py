@@ -1,0 +1,19 @@
+"""Counts and lists in messages."""
+
+from collections.abc import Iterable
+
+LINES_SHOWN = 20
+
+
+def counted(count: int, noun: str) -> str:
+    """As in "1 image", "1,200 images" and "3 classes"."""
+    ending = "" if count == 1 else "es" if noun.endswith(("s", "x", "ch")) else "s"
+    return f"{count:,} {noun}{ending}"
+
+
+def listed(lines: Iterable[str], limit: int = LINES_SHOWN) -> str:
+    """The first lines, indented, and a count of the rest."""
+    lines = list(lines)
+    rest = [f"... and {len(lines) - limit:,} more"] if len(lines) > limit else []
+    text = "\n".join(f"  {line}" for line in lines[:limit] + rest)
+    return text.encode(errors="backslashreplace").decode()  # a file name from an old archive need not be UTF-8
