@@ -40,6 +40,7 @@ class TrainingResult:
     folder: Path
     last: Metrics
     best: Metrics
+    history: History
 
 
 class Run:
@@ -128,7 +129,7 @@ class Run:
             say(f"\nStopped early: nothing better in {self.options.patience} epochs. Change that with --patience")
         say(f"\n{folder.best}, from epoch {self.history.best_epoch}:")
         print_table(best.metrics, per_class=True)
-        return TrainingResult(folder.path, latest.metrics, best.metrics)
+        return TrainingResult(folder.path, latest.metrics, best.metrics, self.history)
 
     def _replace_lost_best(self, folder: RunFolder) -> None:
         """People often carry only last.pt to the machine on which they resume."""

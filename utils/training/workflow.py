@@ -36,12 +36,19 @@ from utils.training.setup import (
 
 
 def train(
-    options: TrainOptions, data: TrainingData | None = None, on_epoch: Callable[[int], None] | None = None
+    options: TrainOptions,
+    data: TrainingData | None = None,
+    on_epoch: Callable[[int], None] | None = None,
+    hyp: Hyp | None = None,
 ) -> TrainingResult:
-    """`data` spares a series of runs the scanning and decoding. `on_epoch` is told how many epochs are finished."""
+    """`data` spares a series of runs the scanning and decoding. `on_epoch` is told how many epochs are finished.
+
+    A resolved `hyp` replaces the one that the options name. A resumed run keeps its own.
+    """
     started = time.perf_counter()
     resumed = find_run(options) if options.resume else None
-    options, hyp = (resumed.options, resumed.hyp) if resumed else (options.with_absolute_paths(), resolve_hyp(options))
+    options = resumed.options if resumed else options.with_absolute_paths()
+    hyp = resumed.hyp if resumed else hyp or resolve_hyp(options)
     if options.tensorboard:
         require_extra("tensorboard", "tensorboard")
 
