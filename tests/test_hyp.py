@@ -7,6 +7,7 @@ import pytest
 from tests.support import ROOT
 from utils.errors import UserError
 from utils.hyp import Hyp, load_hyp, parse_loss
+from utils.metrics import loss_keys
 from utils.yaml_file import write_yaml
 
 
@@ -22,7 +23,10 @@ def load(tmp_path):
 
 def test_the_default_file_shows_every_key_and_changes_none():
     text = (ROOT / "hyp/hyp.scratch-low.yaml").read_text()
-    assert set(re.findall(r"^(?:# )?(\w+): ", text, re.MULTILINE)) - {"Augmentation"} == set(Hyp.model_fields)
+    assert set(re.findall(r"^(?:# )?(\w+): ", text, re.MULTILINE)) - {"Augmentation"} == {
+        *Hyp.model_fields,
+        *loss_keys(),
+    }
     assert load_hyp() == Hyp()
 
 
@@ -50,10 +54,40 @@ def test_keys_of_v6_1_load_and_train_with_ciou(load):
     assert load("anchors: 0").anchors is None
 
 
-@pytest.mark.parametrize("name", ["hyp.scratch-low.yaml", "hyp.VOC.yaml"])
-def test_the_path_of_v6_1_is_answered_with_ours(name):
-    with pytest.raises(UserError, match=" hyp/"):
-        load_hyp(f"data/hyps/{name}")
+@pytest.mark.parametrize("name", ["hyp.scratch-low.yaml", "hyp.scratch-med.yaml", "hyp.scratch-high.yaml"])
+def test_the_paths_of_v6_1_load(name):
+    assert load_hyp(f"data/hyps/{name}") == load_hyp(ROOT / "hyp" / name)
+
+
+@pytest.mark.parametrize(
+    ("path", "successor"),
+    [
+        ("data/hyp.scratch.yaml", "hyp.scratch-low.yaml"),
+        ("data/hyps/hyp.scratch-p6.yaml", "hyp.scratch-high.yaml"),
+        ("data/hyps/hyp.VOC.yaml", "Leave out --hyp"),
+        ("hyp.finetune.yaml", "Leave out --hyp"),
+    ],
+)
+def test_other_files_of_yolov5_name_their_successor(path, successor):
+    with pytest.raises(UserError, match=successor):
+        load_hyp(path)
+
+
+def test_a_users_file_at_the_path_of_v6_1_comes_first(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "data/hyps").mkdir(parents=True)
+    for name in ("hyp.VOC.yaml", "hyp.scratch-low.yaml"):
+        (tmp_path / "data/hyps" / name).write_text("lr0: 0.123")
+        assert load_hyp(f"data/hyps/{name}").lr0 == 0.123
+
+
+@pytest.mark.parametrize("keys", [["paste_in", "loss_ota"], ["dfl", "pose", "erasing"]])
+def test_the_keys_of_a_fork_get_one_short_message(load, keys):
+    with pytest.raises(UserError, match="Delete their lines") as refusal:
+        load("lr0: 0.01\n" + "".join(f"{key}: 1\n" for key in keys))
+    message = str(refusal.value).partition("mine.yaml: ")[2]
+    assert re.findall(r"'(\w+)'", message) == keys
+    assert len(message) < 150
 
 
 @pytest.mark.parametrize(
@@ -86,6 +120,9 @@ def test_files_as_people_save_them(load, text, encoding):
         ("shape_scale: 1", "shape_scale: ciou does not use this key. It goes with shape_iou"),
         ("nwd_pixels: 20", "nwd_pixels: ciou does not use this key. It goes with nwd"),
         ("obj_target: ciou", "obj_target: Input should be 'base', 'powered' or 'iou'"),
+        ("iou_type: nwd\nnwd_pixels: 0", "nwd_pixels: Input should be greater than 0"),
+        ("iou_type: nwd\nnwd_pixels: true", "nwd_pixels: this key is not a switch"),
+        ("assigner: simoat", "Did you mean 'simota'?"),
         ("alpha: 0", "alpha: Input should be greater than 0"),
         ("alpha: true", "alpha: this key is not a switch"),
         ("lr0: nan", "lr0: Input should be a finite number"),

@@ -11,7 +11,7 @@ from torch import nn
 
 from models.levels import LazyLevel
 from tests.support import ROOT
-from utils.assign import assign
+from utils.assign import Grid, yolov5
 from utils.errors import UserError
 from utils.hyp import Hyp, load_hyp
 from utils.loss import ComputeLoss
@@ -106,8 +106,8 @@ def test_a_shared_cell_learns_the_highest_score(order):
 )
 def test_cells_of_a_target(centre, size, cells):
     targets = torch.tensor([[0, 0, *centre, *size]]) / 8
-    matches = assign(targets, torch.ones(1, 1, 2), torch.tensor([8.0]), [(8, 8)], anchor_t=4)
-    assert {(column, row) for _, _, row, column in matches.places.T.tolist()} == cells
+    found = yolov5([], targets, Grid(torch.ones(1, 1, 2), torch.tensor([8.0]), torch.tensor([[8, 8]]), anchor_t=4))
+    assert set(zip(found.column.tolist(), found.row.tolist(), strict=True)) == cells
 
 
 @pytest.mark.parametrize("case", ["default", "shared_cell", "no_targets"])

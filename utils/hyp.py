@@ -6,11 +6,19 @@ from typing import Annotated, Any, Self
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, field_validator
 
-from utils.errors import UserError
-from utils.metrics import BASES, PREFIXES, LossSettings
+from utils.errors import UserError, did_you_mean
+from utils.files import user_path
+from utils.metrics import BASES, PREFIXES, LossSettings, loss_keys
 from utils.yaml_file import find_yaml, parse_yaml, read_yaml
 
 MAX_ANCHORS = 32  # for each level; the stock models have 3
+
+_FINE_TUNING = "Leave out --hyp, as the default suits fine-tuning, or give the path to your copy of it"
+_SUCCESSORS = {  # of YOLOv5's hyp files that are not bundled
+    "hyp.scratch.yaml": "Its successor is hyp.scratch-low.yaml",
+    "hyp.scratch-p6.yaml": "Its successor is hyp.scratch-high.yaml",
+    **{f"hyp.{name}.yaml": _FINE_TUNING for name in ("finetune", "finetune_objects365", "VOC", "Objects365")},
+}
 
 Fraction = Annotated[float, Field(ge=0, le=1)]
 
@@ -33,6 +41,7 @@ class Hyp(LossSettings):
     obj_pw: PositiveFloat = 1.0
     fl_gamma: NonNegativeFloat = 0.0
     label_smoothing: Fraction = 0.0
+    assigner: str = "yolov5"
     anchor_t: Annotated[float, Field(gt=1)] = 4.0
     anchors: Annotated[float, Field(ge=0, le=MAX_ANCHORS)] | None = None  # fractional after a search
 
@@ -57,7 +66,7 @@ class Hyp(LossSettings):
 
     def updated(self, changes: Mapping[str, Any], source: str = "hyp") -> Self:
         """A validated copy. Naming `iou_type` resets the loss keys that are not named with it."""
-        kept = self.model_dump(exclude=set(LossSettings.model_fields) if "iou_type" in changes else None)
+        kept = self.model_dump(exclude=set(loss_keys()) if "iou_type" in changes else None)
         return super().from_values(kept | dict(changes), source)
 
     def as_dict(self) -> dict[str, Any]:
@@ -91,6 +100,21 @@ class Hyp(LossSettings):
             raise ValueError("this key is not a switch, so it takes neither true nor false")
         return value
 
+    @field_validator("assigner")
+    @classmethod
+    def _known_assigner(cls, name: str) -> str:
+        if name == cls.model_fields["assigner"].default:
+            return name
+        from utils.assign import ASSIGNERS  # it imports torch
+
+        known = {other.lower(): other for other in ASSIGNERS}
+        if name.lower() not in known:
+            raise ValueError(
+                f"there is no assigner '{name:.80}'.{did_you_mean(name[:80], ASSIGNERS)} Valid: "
+                f"{', '.join(ASSIGNERS)}. For an assigner of your own, give its file as --plugin"
+            )
+        return known[name.lower()]
+
     @field_validator("anchors")
     @classmethod
     def _zero_keeps_the_anchors(cls, count: float | None) -> float | None:
@@ -101,10 +125,21 @@ class Hyp(LossSettings):
 
 def load_hyp(file: str | Path = "hyp.scratch-low.yaml", overrides: Sequence[str] = ()) -> Hyp:
     """The defaults, then what a file lists, then overrides of the form `key=value`. A bare name may be bundled."""
-    path = find_yaml(file, "hyp")
+    path = _find_hyp(file)
     if not (values := read_yaml(path)):  # more likely unsaved than meant, and it would train with CIoU
         raise UserError(f"{path} has no keys. Write those that differ from the defaults, such as iou_type: eiou")
     return Hyp.from_values(values, str(path)).updated(parse_overrides(overrides), "--set")
+
+
+def _find_hyp(file: str | Path) -> Path:
+    """YOLOv5's own paths, such as data/hyps/hyp.scratch-low.yaml, mean the bundled files."""
+    path = user_path(file)
+    if not path.is_file() and path.parent in map(Path, ("", "hyp", "data", "data/hyps")):
+        if advice := _SUCCESSORS.get(path.name):
+            raise UserError(f"YOLOv5's {path.name} is not bundled. {advice}")
+        if path.parent.parts[:1] == ("data",):
+            file = Path("hyp", path.name)
+    return find_yaml(file, "hyp")
 
 
 def parse_overrides(overrides: Sequence[str], source: str = "--set") -> dict[str, Any]:

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor, distributed, nn
 from torch.nn import functional
 
-from models.levels import OBJECTNESS, DenseLevel, Level, decode_boxes
-from utils.assign import Matches, assign
-from utils.box_pairs import Box, BoxPair
+from models.levels import OBJECTNESS, DenseLevel, Level
+from utils.assign import Grid, Positives, assign
+from utils.box_pairs import BoxPair
 from utils.errors import UserError
 from utils.hyp import Hyp
 from utils.metrics import BASES, RUNNING_MEAN_MOMENTUM, box_loss, power
@@ -20,8 +20,8 @@ FOCAL_ALPHA = 0.25  # the weight of positives in focal cross-entropy
 class ComputeLoss(nn.Module):
     """The loss of a model with a `hyp`. It copies the head's anchors, so make it once they are final.
 
-    All levels' matches go through the box loss in one call, in pixels and in float32. Given targets on the CPU, nothing
-    here waits for a GPU.
+    All levels' positives go through the box loss in one call, in pixels and in float32. Given targets on the CPU, only
+    an assigner that reads predictions waits for a GPU.
     """
 
     running_mean: Tensor  # of 1 - IoU, for Wise-IoU
@@ -37,7 +37,7 @@ class ComputeLoss(nn.Module):
         self.finest_stride = float(self.strides[0])
         self.level_weights = _level_weights(head.nl)
         self.register_buffer("running_mean", torch.ones(()))
-        self.matched_iou = torch.zeros(2)  # the last call's sum of plain IoU, and its count of matches
+        self.matched_iou = torch.zeros(2)  # the last call's sum of plain IoU, and its count of positives
 
     def forward(self, predictions: Sequence[Tensor | Level], targets: Tensor) -> tuple[Tensor, Tensor]:
         """The total times the batch size, (1,), and the detached box, objectness and class losses, (3,).
@@ -46,34 +46,32 @@ class ComputeLoss(nn.Module):
         of image, class and normalised xywh.
         """
         levels = [DenseLevel(level) if isinstance(level, Tensor) else level for level in predictions]
-        sizes = [(level.objectness.shape[2], level.objectness.shape[3]) for level in levels]
-        matches = assign(targets.to("cpu", torch.float32), self.anchors, self.strides, sizes, self.hyp.anchor_t)
-        matches = matches.to(levels[0].objectness.device)
-        places = matches.places.split(matches.counts, dim=1)
-        logits = torch.cat([level.at(*place).float() for level, place in zip(levels, places, strict=True)])
+        sizes = [(level.objectness.shape[3], level.objectness.shape[2]) for level in levels]
+        grid = Grid(self.anchors, self.strides, torch.tensor(sizes), self.hyp.anchor_t)
+        positives = assign(self.hyp.assigner, levels, targets.to("cpu", torch.float32), grid)
+        logits, pair = positives.predict(levels)
 
-        box, scores = self._box_loss(logits, matches, sizes[0])
+        box, scores = self._box_loss(pair, positives.weights, *sizes[0])
+        places = positives.places.split(positives.counts, dim=1)
         objectness = [
             weight * self._objectness_loss(level.objectness.float(), place, score)
             for level, weight, place, score in zip(
-                levels, self.level_weights, places, scores.split(matches.counts), strict=True
+                levels, self.level_weights, places, scores.split(positives.counts), strict=True
             )
         ]
-        classes = self._class_loss(logits[:, OBJECTNESS + 1 :], matches)
+        classes = self._class_loss(logits[:, OBJECTNESS + 1 :], positives)
         parts = torch.stack([self.hyp.box * box, self.hyp.obj * torch.stack(objectness).sum(), self.hyp.cls * classes])
         return parts.sum(0, keepdim=True) * len(levels[0].objectness), parts.detach()
 
-    def _box_loss(self, logits: Tensor, matches: Matches, grid: tuple[int, int]) -> tuple[Tensor, Tensor]:
-        """The loss, and each match's objectness target. `grid` is the size of the first level."""
-        predicted = torch.cat(decode_boxes(logits, matches.anchors), 1)
-        pair = BoxPair(Box.from_xywh(predicted * matches.strides), Box.from_xywh(matches.boxes * matches.strides))
-        image_size = grid[0] * self.finest_stride, grid[1] * self.finest_stride
+    def _box_loss(self, pair: BoxPair, weights: Tensor, columns: int, rows: int) -> tuple[Tensor, Tensor]:
+        """The loss, and each positive's objectness target. `columns` and `rows` are those of the first level."""
+        image_size = rows * self.finest_stride, columns * self.finest_stride
         losses, scores = box_loss(pair, self.hyp, image_size, self.running_mean)
 
         self.matched_iou = _sum_and_count(pair.iou)
         if self.training and torch.is_grad_enabled() and "running_mean" in BASES[self.hyp.base].reads:
             self.running_mean = moved_mean(self.running_mean, _sum_and_count(1 - pair.inner_iou(self.hyp.inner_ratio)))
-        return (losses * matches.weights).sum(), scores
+        return (losses * weights).sum(), scores
 
     def _objectness_loss(self, logits: Tensor, place: Tensor, scores: Tensor) -> Tensor:
         """The mean over one level's cells. Where targets share a cell, it learns the highest score."""
@@ -83,12 +81,12 @@ class ComputeLoss(nn.Module):
         truth = logits.new_zeros(logits.numel()).scatter_reduce_(0, cells, scores, "amax")
         return self._cross_entropy(logits, truth.view_as(logits), self.hyp.obj_pw).mean()
 
-    def _class_loss(self, logits: Tensor, matches: Matches) -> Tensor:
+    def _class_loss(self, logits: Tensor, positives: Positives) -> Tensor:
         if logits.shape[1] == 1:
             return logits.new_zeros(())
-        doubt = self.hyp.label_smoothing / 2
-        truth = torch.full_like(logits, doubt).scatter_(1, matches.classes[:, None], 1 - doubt)
-        return (self._cross_entropy(logits, truth, self.hyp.cls_pw).mean(1) * matches.weights).sum()
+        smoothing = self.hyp.label_smoothing / 2
+        truth = torch.full_like(logits, smoothing).scatter_(1, positives.classes[:, None], 1 - smoothing)
+        return (self._cross_entropy(logits, truth, self.hyp.cls_pw).mean(1) * positives.weights).sum()
 
     def _cross_entropy(self, logits: Tensor, truth: Tensor, positive_weight: float) -> Tensor:
         """For each logit; focal (arXiv 1708.02002) where `fl_gamma` is above 0."""
@@ -102,7 +100,7 @@ class ComputeLoss(nn.Module):
 
 
 def moved_mean(running_mean: Tensor, sum_and_count: Tensor) -> Tensor:
-    """The running mean after one more step, over all ranks. A step with no matches, or with NaN, leaves it alone."""
+    """The running mean after one more step, over all ranks. A step with no positives, or with NaN, leaves it alone."""
     if distributed.is_available() and distributed.is_initialized():
         distributed.all_reduce(sum_and_count)
     step = RUNNING_MEAN_MOMENTUM * (sum_and_count[0] / sum_and_count[1] - running_mean)

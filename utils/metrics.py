@@ -1,9 +1,10 @@
 """The IoU family of box losses: one small function for each base, one table, and the modifiers that all share.
 
 Most bases are sums, L = 1 - IoU + penalty terms, and return only their terms. The others return L whole. A base takes
-a `BoxPair`, and by name whatever else it reads: a key of `LossSettings`, `image_size` or `running_mean`.
+a `BoxPair`. Each further parameter with a default is a hyp key of that loss. Without a default, it asks by name for a
+key of `LossSettings`, `image_size` or `running_mean`.
 
-The options import this module, so it uses tensors' methods and never imports torch.
+`--help` lists this table, so a formula that needs more than tensors' methods imports torch inside its function.
 """
 
 from __future__ import annotations
@@ -14,13 +15,15 @@ import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Self
+from types import SimpleNamespace
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Self, get_type_hints
 
 from pydantic import (
     BaseModel,
     ConfigDict,
     NonNegativeFloat,
     PositiveFloat,
+    TypeAdapter,
     ValidationError,
     field_validator,
     model_validator,
@@ -33,6 +36,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 RUNNING_MEAN_MOMENTUM = 0.01
+_CONTEXT = "image_size", "running_mean"  # what a formula may ask for beside hyp keys
 
 
 def _iou(pair: BoxPair) -> list[Tensor]:
@@ -71,7 +75,7 @@ def _siou(pair: BoxPair) -> list[Tensor]:
     return [(distance + _shape_cost(pair, pair.dw, pair.dh)) / 2]
 
 
-def _shape_iou(pair: BoxPair, shape_scale: float) -> list[Tensor]:
+def _shape_iou(pair: BoxPair, shape_scale: NonNegativeFloat = 0.0) -> list[Tensor]:
     """Distance and shape costs in which errors along the target's short side weigh more (arXiv 2312.17663)."""
     kw = 2 * (shape_scale * (pair.target.w / pair.target.h).log()).sigmoid()  # 2 w^s / (w^s + h^s), without overflow
     kh = 2 - kw
@@ -111,7 +115,7 @@ def _wiou(pair: BoxPair, inner_ratio: float, running_mean: Tensor | float) -> Te
     return gain * iou_loss * (pair.squared_distance / pair.squared_diagonal.detach()).exp()
 
 
-def _nwd(pair: BoxPair, nwd_pixels: float) -> Tensor:
+def _nwd(pair: BoxPair, nwd_pixels: PositiveFloat = 12.8) -> Tensor:
     """The Wasserstein distance between the boxes seen as Gaussians, for tiny objects (arXiv 2110.13389)."""
     return _saturate(power(pair.squared_distance + (pair.dw**2 + pair.dh**2) / 4, 0.5) / nwd_pixels)
 
@@ -131,7 +135,7 @@ def _saturate(cost: Tensor) -> Tensor:
 
 
 @dataclass(frozen=True)
-class Base:
+class LossFunction:
     title: str
     function: Callable[..., Any]
     is_sum: bool = True  # the function returns penalty terms, so alpha and inner_ratio apply; otherwise it returns L
@@ -142,8 +146,30 @@ class Base:
         """The function's parameters after the pair."""
         return tuple(inspect.signature(self.function).parameters)[1:]
 
+    @cached_property
+    def parameters(self) -> dict[str, inspect.Parameter]:
+        """Its own hyp keys. One without a default is declared by another loss."""
+        names = [name for name in self.reads if name not in (*LossSettings.model_fields, *_CONTEXT)]
+        own = inspect.signature(self.function).parameters
+        return {name: own[name] if own[name].default is not own[name].empty else _declared(name) for name in names}
+
+    def checked(self, key: str, value: Any) -> Any:
+        """The value of one of its own keys, converted by the parameter's annotation, or else by its default's type."""
+        kind, default = self.parameters[key].annotation, self.parameters[key].default
+        if isinstance(kind, str):  # resolved alone, as the other annotations may name what only a type checker imports
+            hints = SimpleNamespace(__annotations__={key: kind})
+            kind = get_type_hints(hints, inspect.unwrap(self.function).__globals__, include_extras=True)[key]
+        elif kind is inspect.Parameter.empty:
+            kind = float if type(default) is int else type(default)
+        if isinstance(value, bool) and not isinstance(default, bool):
+            raise ValueError(f"{key}: this key is not a switch, so it takes neither true nor false")
+        try:
+            return TypeAdapter(kind, config=ConfigDict(allow_inf_nan=False)).validate_python(value)
+        except ValidationError as error:
+            raise ValueError(f"{key}: {error.errors()[0]['msg']}, not {value!r:.80}") from None
+
     def takes(self, key: str) -> bool:
-        """Whether this key of `LossSettings` has an effect."""
+        """Whether this loss key has an effect."""
         for_sums = ("alpha", "inner_ratio") if self.is_sum else ()
         return key in ("iou_type", "iou_gamma", "obj_target", *for_sums, *self.reads)
 
@@ -160,19 +186,19 @@ class Base:
 
 
 BASES = {
-    "iou": Base("IoU", _iou),
-    "giou": Base("GIoU", _giou),
-    "diou": Base("DIoU", _diou),
-    "ciou": Base("CIoU", _ciou),
-    "eiou": Base("EIoU", _eiou),
-    "siou": Base("SIoU", _siou),
-    "shape_iou": Base("Shape-IoU", _shape_iou),
-    "mpdiou": Base("MPDIoU", _mpdiou),
-    "piou": Base("PIoU", _piou),
-    "interpiou": Base("InterpIoU", _interpiou),
-    "log_iou": Base("Log-IoU", _log_iou, is_sum=False, has_score=False),
-    "wiou": Base("Wise-IoU", _wiou, is_sum=False, has_score=False),
-    "nwd": Base("NWD", _nwd, is_sum=False),
+    "iou": LossFunction("IoU", _iou),
+    "giou": LossFunction("GIoU", _giou),
+    "diou": LossFunction("DIoU", _diou),
+    "ciou": LossFunction("CIoU", _ciou),
+    "eiou": LossFunction("EIoU", _eiou),
+    "siou": LossFunction("SIoU", _siou),
+    "shape_iou": LossFunction("Shape-IoU", _shape_iou),
+    "mpdiou": LossFunction("MPDIoU", _mpdiou),
+    "piou": LossFunction("PIoU", _piou),
+    "interpiou": LossFunction("InterpIoU", _interpiou),
+    "log_iou": LossFunction("Log-IoU", _log_iou, is_sum=False, has_score=False),
+    "wiou": LossFunction("Wise-IoU", _wiou, is_sum=False, has_score=False),
+    "nwd": LossFunction("NWD", _nwd, is_sum=False),
 }
 
 
@@ -257,19 +283,38 @@ def loss_names() -> list[str]:
     return list(BASES)
 
 
+def loss_keys() -> list[str]:
+    """The hyp keys that all losses share, and those that any loss declares."""
+    return list(
+        dict.fromkeys([*LossSettings.model_fields, *(key for base in BASES.values() for key in base.parameters)])
+    )
+
+
+def _declared(key: str) -> inspect.Parameter:
+    for base in BASES.values():
+        parameter = inspect.signature(base.function).parameters.get(key)
+        if parameter and parameter.default is not parameter.empty:
+            return parameter.replace(annotation=parameter.empty)
+    offered = ", ".join([*LossSettings.model_fields, *_CONTEXT])
+    raise UserError(f"After the pair, a loss may take {offered}; not {key}. A default makes it a new key: {key}=0.5")
+
+
 def register_loss(name: str, function: Callable[..., Any], *, is_sum: bool = True) -> None:
     """Add a base that `iou_type` can name. `function(pair)` returns a list of penalty terms, each 0 or more.
 
+    Each further parameter with a default, as in `function(pair, upper=0.95)`, becomes a hyp key of this loss.
     With `is_sum=False` it returns L itself; then the loss takes no alpha, and objectness learns the plain IoU.
     """
     if not re.fullmatch(r"(?!alpha_|focal_)[a-z][a-z0-9_]*", name):
         raise UserError(f"'{name}' cannot name a loss: use a-z, 0-9 and _, and do not begin with alpha_ or focal_")
     if name in BASES and BASES[name].function.__module__ == __name__:
         raise UserError(f"'{name}' is a built-in loss. Choose another name")
-    base = Base(name, function, is_sum=is_sum, has_score=is_sum)
-    offered = [*LossSettings.model_fields, "image_size", "running_mean"]
-    if unknown := [parameter for parameter in base.reads if parameter not in offered]:
-        raise UserError(f"After the pair, a loss may take {', '.join(offered)}; not {', '.join(unknown)}")
+    base = LossFunction(name, function, is_sum=is_sum, has_score=is_sum)
+    for key, parameter in inspect.signature(function).parameters.items():
+        shared = LossSettings.model_fields.get(key)
+        if shared and parameter.default not in (parameter.empty, shared.default):
+            raise UserError(f"All losses share the key {key}, so {name} cannot change its default. Use another name")
+    _ = base.parameters  # refuses a parameter that nothing declares
     BASES[name] = base
 
 
@@ -284,17 +329,15 @@ PREFIXES = {"alpha_": Prefix("alpha", 3.0), "focal_": Prefix("iou_gamma", 0.5)} 
 
 
 class LossSettings(BaseModel):
-    """The hyp keys that choose the box loss, with the prefixes' values filled in."""
+    """The hyp keys that choose the box loss, with the prefixes' values and the loss's own keys filled in."""
 
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+    model_config = ConfigDict(extra="allow", frozen=True, allow_inf_nan=False)
 
     iou_type: str = "ciou"  # [alpha_][focal_]BASE
     alpha: PositiveFloat = 1.0
     iou_gamma: NonNegativeFloat = 0.0
     obj_target: Literal["base", "powered", "iou"] = "base"
     inner_ratio: PositiveFloat = 1.0
-    shape_scale: NonNegativeFloat = 0.0
-    nwd_pixels: PositiveFloat = 12.8
 
     @classmethod
     def from_values(cls, values: Mapping[str, Any], source: str = "hyp") -> Self:
@@ -312,11 +355,30 @@ class LossSettings(BaseModel):
 
     @model_validator(mode="before")
     @classmethod
-    def _expand_prefixes(cls, values: dict[str, Any]) -> dict[str, Any]:
-        if not isinstance(name := values.get("iou_type"), str):
+    def _resolve_loss(cls, values: dict[str, Any]) -> dict[str, Any]:
+        """Expand the prefixes, and settle the keys that are no fields."""
+        if not isinstance(spelling := values.get("iou_type", "ciou"), str):
             return values
-        name = name.strip().lower().replace("-", "_")
-        return dict(PREFIXES[prefix] for prefix in _split_name(name)[0]) | values | {"iou_type": name}
+        spelling = spelling.strip().lower().replace("-", "_")
+        prefixes, name = _split_name(spelling)
+        if name not in BASES:
+            spellings = [prefix + base for prefix in ("", *PREFIXES, "".join(PREFIXES)) for base in BASES]
+            hint = did_you_mean(spelling[:80], spellings)
+            raise ValueError(
+                f"iou_type: there is no loss '{spelling:.80}'.{hint} Valid: [alpha_][focal_]BASE, with one of the "
+                f"bases {', '.join(BASES)}. For a loss of your own, give its file as --plugin"
+            )
+        base, known = BASES[name], [*cls.model_fields, *loss_keys()]
+        if unknown := [str(key) for key in values if key not in known]:
+            raise ValueError(_unknown_keys(unknown, known))
+        if taken := base.parameters.keys() & cls.model_fields.keys():
+            raise ValueError(f"The loss {name} has a parameter {min(taken)}, which is another hyp key. Rename it")
+        for key, value in values.items():
+            if key not in (*cls.model_fields, *base.parameters) and value != _declared(key).default:
+                raise ValueError(_unused_key(key, name))
+        own = {key: base.checked(key, values.get(key, spec.default)) for key, spec in base.parameters.items()}
+        shared = {key: value for key, value in values.items() if key in cls.model_fields}
+        return dict(PREFIXES[prefix] for prefix in prefixes) | shared | own | {"iou_type": spelling}
 
     @field_validator("obj_target", mode="before")
     @classmethod
@@ -326,12 +388,6 @@ class LossSettings(BaseModel):
     @model_validator(mode="after")
     def _refuse_silent_mistakes(self) -> Self:
         prefixes, name = _split_name(self.iou_type)
-        if name not in BASES:
-            spellings = [prefix + base for prefix in ("", *PREFIXES, "".join(PREFIXES)) for base in BASES]
-            raise ValueError(
-                f"iou_type: there is no loss '{self.iou_type:.80}'.{did_you_mean(self.iou_type[:80], spellings)}"
-                f" Valid: [alpha_][focal_]BASE, with one of the bases {', '.join(BASES)}"
-            )
         changed = self.changed_keys()
         for prefix in prefixes:
             if (key := PREFIXES[prefix].key) not in changed:
@@ -339,15 +395,32 @@ class LossSettings(BaseModel):
                 raise ValueError(f"'{value}' turns off the {prefix} of {self.iou_type}. Remove the key or the prefix")
         for key in changed:
             if not BASES[name].takes(key):
-                takers = ", ".join(other for other, base in BASES.items() if base.takes(key))
-                raise ValueError(f"{key}: {name} does not use this key. It goes with {takers}")
+                raise ValueError(_unused_key(key, name))
         if self.obj_target == "powered" and not BASES[name].is_sum:
             raise ValueError(f"obj_target: {name} takes no alpha, so it has no 'powered' target. Valid: base, iou")
         return self
 
     def changed_keys(self) -> dict[str, Any]:
         """The loss keys, other than `iou_type`, that differ from their defaults."""
-        return self.model_dump(include=LossSettings.model_fields.keys() - {"iou_type"}, exclude_defaults=True)
+        declared = LossSettings.model_fields | BASES[self.base].parameters
+        values = dict(self)
+        return {key: values[key] for key, spec in declared.items() if key != "iou_type" and values[key] != spec.default}
+
+
+def _unused_key(key: str, name: str) -> str:
+    takers = ", ".join(other for other, base in BASES.items() if base.takes(key))
+    return f"{key}: {name} does not use this key. It goes with {takers}"
+
+
+def _unknown_keys(keys: list[str], known: list[str]) -> str:
+    """A line for each likely typing mistake, and one for all the rest, such as the keys of another YOLO."""
+    hints = {key: did_you_mean(key[:80], known) for key in keys[:50]}
+    lines = [f"unknown key '{key}'.{hint}" for key, hint in hints.items() if hint]
+    if foreign := [f"'{key:.80}'" for key, hint in hints.items() if not hint]:
+        advice = "key {}. Delete its line" if len(foreign) == 1 else "keys {}. Delete their lines"
+        simota = ". For OTA, write assigner: simota" if "loss_ota" in keys else ""
+        lines.append(f"unknown {advice.format(', '.join(foreign))}{simota}. hyp/hyp.scratch-low.yaml shows all keys")
+    return "\n".join(lines)
 
 
 def _split_name(name: str) -> tuple[list[str], str]:

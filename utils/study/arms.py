@@ -11,7 +11,7 @@ from typing import Any
 
 from utils.errors import UserError
 from utils.hyp import Hyp, parse_loss, parse_overrides
-from utils.metrics import BASES, LossSettings, register_loss
+from utils.metrics import BASES, loss_keys, register_loss
 from utils.options.compare import CompareOptions
 from utils.training.setup import resolve_hyp
 
@@ -32,14 +32,14 @@ class Arm:
     def recipe(self) -> dict[str, Any]:
         """The hyp, in a form that is equal for all spellings of one arm, such as `alpha_ciou` and `ciou:alpha=3`."""
         loss = {LOSS: self.hyp.loss_name, LOSS_SOURCE: _source_digest(BASES[self.hyp.base].function)}
-        return loss | self.hyp.model_dump(exclude=set(LossSettings.model_fields))
+        return loss | self.hyp.model_dump(exclude=set(loss_keys()))
 
 
 def resolve_arms(options: CompareOptions) -> list[Arm]:
     common = parse_overrides(options.set)
     if "iou_type" in common:
         raise UserError("--set iou_type would give every arm the same loss. Name the losses in --losses")
-    common_loss_keys = {key: value for key, value in common.items() if key in LossSettings.model_fields}
+    common_loss_keys = {key: value for key, value in common.items() if key in loss_keys()}
     # Loss keys go to each arm's own loss. That of --hyp may not take them.
     others = [word for word in options.set if not parse_overrides([word]).keys() & common_loss_keys]
     shared = options.model_copy(update={"set": others})

@@ -14,7 +14,7 @@ from utils.console import say, silence
 from utils.errors import UserError
 from utils.files import exclusively, replacing
 from utils.hyp import Hyp
-from utils.metrics import BASES
+from utils.metrics import BASES, loss_keys
 from utils.options.base import flag_of
 from utils.options.train import LATEST_RUN, TrainOptions
 from utils.training.data import TrainingData
@@ -157,7 +157,9 @@ def _write_results(study: optuna.Study, folder: Path) -> None:
     with replacing(folder / "hyp_evolve.yaml") as partial:
         write_yaml(partial, study.best_trial.user_attrs["hyp"])
     with replacing(folder / "evolve.csv") as partial, partial.open("w", newline="", encoding="utf-8") as file:
-        writer = csv.DictWriter(file, ["trial", "fitness", *RESULTS, *Hyp.model_fields], lineterminator="\n")
+        writer = csv.DictWriter(
+            file, ["trial", "fitness", *RESULTS, *(Hyp.model_fields | dict.fromkeys(loss_keys()))], lineterminator="\n"
+        )
         writer.writeheader()
         for number, trial in enumerate(_complete(study), 1):
             found = trial.user_attrs
