@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from utils.command import run_command
+from utils.command import run_command, run_keywords
 from utils.options.compare import CompareOptions
 
 
@@ -19,7 +19,7 @@ def _work(options: CompareOptions) -> Any:
 
 def run(**options: Any) -> Any:
     """Compare from Python, with the flags as keywords: `run(data="my.yaml", losses=["ciou", "eiou"], seeds=3)`."""
-    return _work(CompareOptions.from_keywords(options))
+    return run_keywords(CompareOptions, _work, options)
 
 
 def main(arguments: Sequence[str] | None = None, program: str | None = None) -> int:

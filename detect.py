@@ -8,7 +8,7 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from utils.command import run_command
+from utils.command import run_command, run_keywords
 from utils.options.detect import DetectOptions
 
 
@@ -25,7 +25,7 @@ def run(**options: Any) -> Any:
 
     Returns the run's folder.
     """
-    return _work(DetectOptions.from_keywords(options))
+    return run_keywords(DetectOptions, _work, options)
 
 
 def main(arguments: Sequence[str] | None = None, program: str | None = None) -> int:

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from utils.command import run_command
+from utils.command import run_command, run_keywords
 from utils.options.export import ExportOptions
 
 
@@ -19,7 +19,7 @@ def _work(options: ExportOptions) -> list[str]:
 
 def run(**options: Any) -> list[str]:
     """Export from Python, with the flags as keywords: `run(weights="best.pt", include="onnx")`. Returns the paths."""
-    return _work(ExportOptions.from_keywords(options))
+    return run_keywords(ExportOptions, _work, options)
 
 
 def main(arguments: Sequence[str] | None = None, program: str | None = None) -> int:

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from utils.command import run_command
+from utils.command import run_command, run_keywords
 from utils.options.simulate import SimulateOptions
 
 
@@ -19,7 +19,7 @@ def _work(options: SimulateOptions) -> Any:
 
 def run(**options: Any) -> Any:
     """Simulate from Python, with the flags as keywords: `run(losses=["ciou", "eiou:alpha=2"], points=250)`."""
-    return _work(SimulateOptions.from_keywords(options))
+    return run_keywords(SimulateOptions, _work, options)
 
 
 def main(arguments: Sequence[str] | None = None, program: str | None = None) -> int:

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from utils.command import run_command
+from utils.command import run_command, run_keywords
 from utils.errors import require_extra
 from utils.options.train import TrainOptions
 
@@ -45,7 +45,7 @@ def _work_on_each_device(options: TrainOptions) -> None:
 
 def run(**options: Any) -> Any:
     """Train from Python, with the flags as keywords: `run(data="coco128.yaml", imgsz=320, weights="yolov5n.pt")`."""
-    return _work(TrainOptions.from_keywords(options))
+    return run_keywords(TrainOptions, _work, options)
 
 
 def main(arguments: Sequence[str] | None = None, program: str | None = None) -> int:

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from utils.command import run_command
+from utils.command import run_command, run_keywords
 from utils.options.val import ValOptions
 
 
@@ -23,7 +23,7 @@ def run(**options: Any) -> Any:
     Returns ((P, R, mAP50, mAP50-95, three losses), mAP50-95 by class, milliseconds an image for preparation, inference
     and NMS). The tasks speed and study return a list of those.
     """
-    return _work(ValOptions.from_keywords(options))
+    return run_keywords(ValOptions, _work, options)
 
 
 def main(arguments: Sequence[str] | None = None, program: str | None = None) -> int:

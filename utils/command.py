@@ -8,12 +8,14 @@ import platform
 import signal
 import sys
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from types import FrameType
-from typing import TypeVar
+from typing import Any, TypeVar
 
+from utils.console import write
 from utils.errors import UserError
 from utils.options.base import Options
+from utils.plugins import describe_fault, load_plugins
 
 Chosen = TypeVar("Chosen", bound=Options)
 
@@ -31,16 +33,27 @@ def run_command(
             sys.stdout.reconfigure(errors="backslashreplace")
         signal.signal(signal.SIGTERM, _interrupt)
         warnings.filterwarnings("ignore", r"Image size \(\d+ pixels\) exceeds")  # Pillow's; we have a limit of our own
+        load_plugins(chosen.plugin)
         work(chosen)
-    except (UserError, OSError) as error:
-        print(f"Error: {error}", file=sys.stderr)
+    except Exception as error:
+        fault = describe_fault(error)
+        if not fault and not isinstance(error, UserError | OSError):
+            raise
+        write(f"Error: {fault or error}", sys.stderr)
         return 2
     except KeyboardInterrupt as interruption:
-        print(f"\nStopped. {interruption}".rstrip(), file=sys.stderr)
+        write(f"\nStopped. {interruption}".rstrip(), sys.stderr)
         return 130
     finally:
         gc.freeze()  # or the interpreter walks all of torch's objects on its way out
     return 0
+
+
+def run_keywords(options: type[Chosen], work: Callable[[Chosen], Any], keywords: Mapping[str, Any]) -> Any:
+    """The same work from Python, which leaves the process's settings alone and lets errors rise."""
+    chosen = options.from_keywords(keywords)
+    load_plugins(chosen.plugin)
+    return work(chosen)
 
 
 def _interrupt(number: int, frame: FrameType | None) -> None:

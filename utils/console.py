@@ -1,10 +1,11 @@
 """What a command prints: messages on standard output; warnings and progress bars on standard error."""
 
+import os
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any, TypeVar
+from typing import Any, TextIO, TypeVar
 
 from tqdm import tqdm
 
@@ -15,13 +16,24 @@ _silenced = ContextVar("silenced", default=False)
 
 def say(message: str = "") -> None:
     if not _silenced.get():
-        tqdm.write(message)
-        sys.stdout.flush()
+        write(message, sys.stdout)
 
 
 def warn(message: str) -> None:
     if not _silenced.get():
-        tqdm.write(f"Warning: {message}", file=sys.stderr)
+        write(f"Warning: {message}", sys.stderr)
+
+
+def write(message: str, stream: TextIO | None) -> None:
+    """Print a line above any progress bar. A closed stream, as after `| head`, does not end the work."""
+    if stream is None or stream.closed:
+        return
+    try:
+        tqdm.write(message, stream)
+        stream.flush()
+    except OSError:  # later flushes, by tqdm, by a fork or at exit, would fail as well
+        with open(os.devnull, "w") as nowhere:  # noqa: PTH123
+            os.dup2(nowhere.fileno(), stream.fileno())
 
 
 def progress(items: Iterable[Item] | None, description: str, **settings: Any) -> "tqdm[Item]":

@@ -49,6 +49,10 @@ class Options(BaseModel):
 
     not_offered: ClassVar[Mapping[str, str]] = {}  # options of YOLOv5 v6.1 that are refused by name, with the reason
 
+    # Left out of every dump, so that no file that we write names code to run.
+    plugin: Annotated[list[Text], OneOrMore, Flag(metavar="FILE"), Field(exclude=True)] = []
+    """Python files of your own that register blocks, heads, losses or assigners"""
+
     @field_validator("*")
     @classmethod
     def _expand_home(cls, value: Any) -> Any:
@@ -66,7 +70,7 @@ class Options(BaseModel):
     @classmethod
     def from_arguments(cls, arguments: Sequence[str] | None, program: str | None = None) -> Self:
         parser = _Parser(program, description=cls.__doc__, argument_default=argparse.SUPPRESS)
-        for name, field in cls.model_fields.items():
+        for name, field in sorted(cls.model_fields.items(), key=lambda item: item[0] == "plugin"):
             _add_flag(parser, name, field)
         for name in cls.not_offered:
             parser.add_argument(*{flag_of(name), f"--{name}"}, dest=name, nargs="*", help=argparse.SUPPRESS)
