@@ -6,7 +6,11 @@ from hypothesis import strategies as st
 from torchvision import ops
 
 from utils.inference import nms
-from utils.inference.nms import NmsSettings, suppress
+from utils.inference.nms import NmsSettings
+
+
+def suppress(candidates, settings):
+    return nms.suppress([candidates], settings)[0]
 
 
 def crowd(seed, count, classes=4, objects=30):

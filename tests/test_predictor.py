@@ -12,7 +12,7 @@ from utils.checkpoints.loading import build_model, load_checkpoint
 from utils.errors import UserError
 from utils.inference.nms import NmsSettings
 from utils.inference.predictor import Predictor
-from utils.inference.runtime import Ensemble, NetworkRuntime, _inference_copy, load_runtime
+from utils.inference.runtime import Candidates, Ensemble, NetworkRuntime, _prepare, load_runtime
 from utils.media.images import read_image
 
 CPU = torch.device("cpu")
@@ -59,7 +59,7 @@ class BrightPatchRuntime:
             corners = [[columns.min(), rows.min(), columns.max() + 1, rows.max() + 1]] if len(rows) else []
             boxes = ops.box_convert(torch.tensor(corners, dtype=torch.float32).view(-1, 4), "xyxy", "cxcywh")
             found.append(functional.pad(boxes, (0, 2), value=1))
-        return found
+        return Candidates(found)
 
 
 @pytest.mark.parametrize("runtime", [BrightPatchRuntime(), BrightPatchRuntime((192, 256), 4)], ids=["any", "fixed"])
@@ -80,13 +80,13 @@ def test_candidates_are_the_rows_of_v6_1_s_output_that_pass(model, shared):
     image = reference["image"].squeeze()
     image = image.transpose(1, 2, 0) if image.shape[0] == 3 else image
     decoded = torch.from_numpy(reference["decoded"]).squeeze()
-    (found,) = NetworkRuntime(model, CPU).candidates(np.ascontiguousarray(image[None]), 0.01)
+    (found,) = NetworkRuntime(model, CPU).candidates(np.ascontiguousarray(image[None]), 0.01).rows
     assert len(found) > 3
     torch.testing.assert_close(found, decoded[decoded[:, 4] > 0.01], atol=2e-3, rtol=1e-4)
 
 
 def test_each_image_of_a_batch_gets_its_own_candidates(model, canvases):
-    found = NetworkRuntime(model, CPU).candidates(canvases, 0.05)
+    found = NetworkRuntime(model, CPU).candidates(canvases, 0.05).rows
     assert [bool(len(rows)) for rows in found] == [True, False, True]
     for rows, expected in zip(found, dense(model, as_input(canvases)), strict=True):
         torch.testing.assert_close(rows, expected[expected[:, 4] > 0.05], atol=2e-3, rtol=1e-4)
@@ -113,31 +113,42 @@ def test_augmentation_merges_three_views(model, canvases):
     views[0][:, 0] = 256 - views[0][:, 0]
     expected = torch.cat([full, views[0], views[1][3 * 16 * 24 :]])
 
-    seen = []
-    (found,) = NetworkRuntime(model, CPU, augment=True, on_levels=seen.append).candidates(canvases[:1], 0.01)
+    (found,), levels = NetworkRuntime(model, CPU, augment=True).candidates(canvases[:1], 0.01)
     torch.testing.assert_close(found, expected[expected[:, 4] > 0.01], atol=2e-3, rtol=1e-4)
-    assert [[level.objectness.shape[2:] for level in levels] for levels in seen] == [[(24, 32), (12, 16), (6, 8)]]
+    assert [level.objectness.shape[2:] for level in levels] == [(24, 32), (12, 16), (6, 8)]
 
 
 def test_half_on_a_cpu_says_that_it_runs_in_float32(model, canvases, capsys):
-    found = NetworkRuntime(model, CPU, half=True).candidates(canvases[:1], 0.1)
+    found = NetworkRuntime(model, CPU, half=True).candidates(canvases[:1], 0.1).rows
     assert "float32" in capsys.readouterr().err
-    torch.testing.assert_close(found, NetworkRuntime(model, CPU).candidates(canvases[:1], 0.1), atol=0, rtol=0)
+    torch.testing.assert_close(found, NetworkRuntime(model, CPU).candidates(canvases[:1], 0.1).rows, atol=0, rtol=0)
 
 
 def test_an_ensemble_pools_its_members(model, canvases):
     members = NetworkRuntime(model, CPU), NetworkRuntime(model, CPU, augment=True)
-    first, second = (member.candidates(canvases, 0.1) for member in members)
+    first, second = (member.candidates(canvases, 0.1).rows for member in members)
     expected = [torch.cat(pair) for pair in zip(first, second, strict=True)]
-    torch.testing.assert_close(Ensemble(members).candidates(canvases, 0.1), expected)
+    torch.testing.assert_close(Ensemble(members).candidates(canvases, 0.1).rows, expected)
 
 
 @pytest.mark.parametrize("block", [["BottleneckCSP", [16]], ["MixConv2d", [16]], ["nn.BatchNorm2d", []]])
 def test_float16_runs_blocks_whose_batch_norms_are_not_fused(block):
     """What --half does on a GPU, with the CPU's kernels."""
     network = lively_model(around([-1, 1, *block])).requires_grad_(False)
-    found = _inference_copy(network, CPU, torch.float16)(pictures(1).half())[0]
-    torch.testing.assert_close(found, network(pictures(1))[0], rtol=0.05, atol=0.1)
+    expected = network(pictures(1))[0]
+    _prepare(network, CPU, torch.float16)
+    torch.testing.assert_close(network(pictures(1).half())[0], expected, rtol=0.05, atol=0.1)
+
+
+def test_a_runtime_that_takes_new_weights_equals_one_that_is_built_from_them():
+    first, second = (lively_model(around([-1, 1, "BottleneckCSP", [16]]), seed=seed) for seed in (0, 1))
+    second.head.set_anchors(torch.rand_like(second.head.anchors) * 40)
+    batch = np.random.default_rng(0).integers(256, size=(2, 64, 64, 3), dtype=np.uint8)
+    runtime = NetworkRuntime(first, CPU)
+    for model in second, first:
+        runtime.load_weights(model.state_dict())
+        found, expected = (one.candidates(batch, 0).rows for one in (runtime, NetworkRuntime(model, CPU)))
+        torch.testing.assert_close(found, expected, atol=0, rtol=0)
 
 
 def test_what_cannot_run_together_is_refused(model, yolov5n):

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import closing
 from dataclasses import dataclass, replace
 from itertools import groupby, islice
 
@@ -18,7 +18,7 @@ from utils.evaluation.reader import ImageReader
 from utils.evaluation.scoring import COCO_LIMIT, Metrics, counting_limit, most_objects, raised_limit, score
 from utils.inference.nms import NmsSettings
 from utils.inference.predictor import Predictor
-from utils.inference.runtime import NetworkRuntime, Runtime
+from utils.inference.runtime import Runtime
 from utils.loss import ComputeLoss
 
 VAL_NMS = NmsSettings(conf=0.001, iou=0.6, max_det=300, multi_label=True)
@@ -103,8 +103,10 @@ class Validator:
                 start = time.perf_counter()
                 canvases = np.stack([letterbox.apply(next(images)) for letterbox in letterboxes])
                 share.seconds[0] += time.perf_counter() - start
-                with self._adding_loss(runtime, loss, indices, letterboxes, share.loss_sums):
-                    share.detections.update(zip(indices, predictor.predict(canvases, letterboxes), strict=True))
+                for part, detections, levels in predictor.predict(canvases, letterboxes):
+                    share.detections.update(zip(indices[part], detections, strict=True))
+                    if loss:
+                        share.loss_sums += self._loss_sums(loss, levels, indices[part], letterboxes[part])
                 bar.update(len(indices))
         if len(self.names) == 1:
             for rows in share.detections.values():
@@ -122,32 +124,15 @@ class Validator:
             while batch := list(islice(group, size)):
                 yield [index for index, _ in batch], [letterbox for _, letterbox in batch]
 
-    @contextmanager
-    def _adding_loss(
-        self,
-        runtime: Runtime,
-        loss: ComputeLoss | None,
-        indices: Sequence[int],
-        letterboxes: Sequence[Letterbox],
-        sums: np.ndarray,
-    ) -> Iterator[None]:
-        """Add the loss of the batch that is predicted in the block to `sums`."""
-        if loss is None:
-            yield
-            return
-
-        def add(levels: Sequence[Level]) -> None:
-            _, parts = loss(levels, _targets(self.split, indices, letterboxes))
-            matches = loss.matched_iou[1].item()
-            weights = np.array([matches, len(indices), matches])  # what each of the three is a mean over
-            sums[:] += parts.cpu().numpy() * weights, weights
-
-        assert isinstance(runtime, NetworkRuntime), "a loss needs the network's own logits"
-        previous, runtime.on_levels = runtime.on_levels, add
-        try:
-            yield
-        finally:
-            runtime.on_levels = previous
+    @torch.inference_mode()
+    def _loss_sums(
+        self, loss: ComputeLoss, levels: Sequence[Level], indices: Sequence[int], letterboxes: Sequence[Letterbox]
+    ) -> np.ndarray:
+        """(2, 3): a batch's three losses times their weights, and the weights."""
+        _, parts = loss(levels, _targets(self.split, indices, letterboxes))
+        matches = loss.matched_iou[1].item()
+        weights = np.array([matches, len(indices), matches])  # what each of the three is a mean over
+        return np.stack([parts.cpu().numpy() * weights, weights])
 
 
 def _targets(split: Split, indices: Sequence[int], letterboxes: Sequence[Letterbox]) -> torch.Tensor:

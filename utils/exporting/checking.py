@@ -43,8 +43,8 @@ def lenient_threshold(predictions: Tensor) -> float:
 
 def check_detections(found: Tensor, predictions: Tensor, settings: NmsSettings) -> None:
     """A graph's (n, 7) detections must be what our NMS keeps of the same (batch, boxes, 5 + nc) `predictions`."""
-    for image, candidates in enumerate(predictions):
-        ours, theirs = suppress(candidates, settings), found[found[:, 0] == image, 1:]
+    for image, ours in enumerate(suppress(list(predictions), settings)):
+        theirs = found[found[:, 0] == image, 1:]
         matched = (torch.cdist(ours, theirs, p=float("inf")) < 0.01).any(1).sum()
         if matched < MATCHED_SHARE * max(len(ours), len(theirs)):
             raise ValueError(f"its NMS keeps {len(theirs)} boxes, of which {matched} are among our {len(ours)}")

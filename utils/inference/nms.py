@@ -1,22 +1,22 @@
-"""Greedy non-maximum suppression, by IoU or DIoU.
+"""Non-maximum suppression of a whole batch, on the device that holds it. Only the kept boxes go to the host.
 
-Candidates are taken in blocks, best first, until `max_det` are kept. Within a block only the pairs that can overlap
-enough are scored. The result is exactly that of the textbook loop, and no time limit cuts it short.
+Each kind gives exactly the result of its textbook loop, and no time limit cuts it short.
 """
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal
 
-import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from utils.box_pairs import Box, BoxPair
 from utils.boxes import xywh2xyxy
+from utils.options.inference import NmsKind
 
-MAX_CANDIDATES = 30_000  # of one image; the best are taken
-_BLOCK = 512  # larger blocks score more pairs in vain; smaller ones pay more for each array call
+MAX_CANDIDATES = 30_000  # the best of an image, with `multi_label`, which multiplies their number by the classes'
+VOTER_CONF, VOTER_IOU = 0.001, 0.6
+_BLOCK = 512  # larger blocks score more pairs in vain; smaller ones pay more for each tensor call
 
 
 @dataclass(frozen=True)
@@ -27,87 +27,137 @@ class NmsSettings:
     classes: Sequence[int] | None = None  # None keeps all
     agnostic: bool = False  # boxes of different classes suppress each other too
     multi_label: bool = False  # a box is a candidate for every class that passes, not only for its best
-    kind: Literal["iou", "diou"] = "iou"
+    kind: NmsKind = "iou"
+
+    @property
+    def candidate_conf(self) -> float:
+        """Boxes under `conf` vote too, so that a box does not move when the threshold does."""
+        return min(self.conf, VOTER_CONF) if self.kind == "vote" else self.conf
 
 
-def suppress(candidates: Tensor, settings: NmsSettings) -> Tensor:
-    """From (n, 5 + nc) xywh, objectness and class probabilities to (kept, 6) xyxy, confidence and class.
+def suppress(candidates: Sequence[Tensor], settings: NmsSettings) -> list[Tensor]:
+    """From each image's (n, 5 + nc) xywh, objectness and class probabilities to (kept, 6) xyxy, confidence and class.
 
-    The result is on the CPU, with the most confident first.
+    The results are on the CPU, with the most confident first.
     """
-    rows = candidates.detach().float().cpu().numpy()
-    row_of, class_of, confidence = _scored_classes(rows, settings)
-    ranking = _best_first(confidence)[:MAX_CANDIDATES]
-    kept = np.empty((0, 6), np.float32)
-    for start in range(0, len(ranking), _BLOCK):
-        chosen = ranking[start : start + _BLOCK]
-        block = np.empty((len(chosen), 6), np.float32)
-        block[:, :4], block[:, 4], block[:, 5] = (
-            xywh2xyxy(rows[row_of[chosen], :4]),
-            confidence[chosen],
-            class_of[chosen],
-        )
-        contest = np.concatenate([kept, block[np.isfinite(block.sum(1))]])
-        kept = contest[_survivors(contest, settings)]
-        if len(kept) >= settings.max_det:
-            break
-    return torch.from_numpy(kept[: settings.max_det])
+    rows, image = _ranked(candidates, settings)
+    chosen = (_soft if settings.kind == "soft" else _greedy)(rows, image, len(candidates), settings)
+    kept, kept_image = rows[chosen], image[chosen]
+    if settings.kind == "vote":
+        both = (_by_image(*pair, len(candidates)) for pair in ((kept, kept_image), (rows, image)))
+        for winners, voters in zip(*both, strict=True):
+            _vote(winners, voters, settings)
+    kept = torch.column_stack([xywh2xyxy(kept[:, :4]), kept[:, 4:]])
+    return list(_by_image(kept.cpu(), kept_image.cpu(), len(candidates)))
 
 
-def _scored_classes(rows: np.ndarray, settings: NmsSettings) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The row, class and confidence of each candidate that passes."""
-    scores = rows[:, 5:] * rows[:, 4:5]
+def _ranked(candidates: Sequence[Tensor], settings: NmsSettings) -> tuple[Tensor, Tensor]:
+    """The (n, 6) xywh, confidence and class that pass, and their (n,) images. By image, and then best first."""
+    values = torch.cat(list(candidates)).detach().float()
+    lengths = torch.tensor([len(rows) for rows in candidates], device=values.device)
+    scores = values[:, 5:] * values[:, 4:5]
+    scores[~values[:, :4].sum(1).isfinite()] = 0
     if settings.multi_label:
-        row_of, class_of = np.divmod(np.flatnonzero(scores > settings.conf), scores.shape[1])
+        row, label = (scores > settings.candidate_conf).nonzero(as_tuple=True)
     else:
-        row_of = np.flatnonzero(scores.max(1) > settings.conf)
-        class_of = scores[row_of].argmax(1)
+        (row,) = (scores.amax(1) > settings.candidate_conf).nonzero(as_tuple=True)
+        label = scores[row].argmax(1)
     if settings.classes is not None:
-        wanted = np.isin(class_of, settings.classes)
-        row_of, class_of = row_of[wanted], class_of[wanted]
-    return row_of, class_of, scores[row_of, class_of]
+        wanted = torch.isin(label, label.new_tensor(settings.classes))
+        row, label = row[wanted], label[wanted]
+    confidence, image = scores[row, label], torch.repeat_interleave(lengths)[row]
+    order = ((image << 32) - confidence.view(torch.int32)).argsort(stable=True)  # positive floats sort as their bits do
+    if settings.multi_label:
+        order = order[_ranks(image) < MAX_CANDIDATES]
+    return torch.column_stack([values[row[order], :4], confidence[order], label[order]]), image[order]
 
 
-def _best_first(confidence: np.ndarray) -> np.ndarray:
-    """A stable descending argsort, as a plain sort of packed integers, which is several times as fast.
+def _greedy(rows: Tensor, image: Tensor, images: int, settings: NmsSettings) -> Tensor:
+    """The indices of the kept rows. Each image's candidates enter in blocks, best first, until it has `max_det`."""
+    block = (_ranks(image) // _BLOCK).masked_fill(rows[:, 4] <= settings.conf, -1)
+    kept = image.new_zeros(0)
+    for number in range(len(rows)):
+        has_room = image[kept].bincount(minlength=images) < settings.max_det
+        (entering,) = ((block == number) & has_room[image]).nonzero(as_tuple=True)
+        if not len(entering):
+            break
+        contest = torch.cat([kept, entering]).sort().values
+        kept = contest[_survivors(rows[contest], image[contest], settings)]
+    return kept[_ranks(image[kept]) < settings.max_det]
 
-    Positive floats are ordered as their bits are.
-    """
-    packed = (-confidence.view(np.int32).astype(np.int64) << 32) + np.arange(len(confidence))
-    return np.sort(packed) & 0xFFFFFFFF
 
-
-def _survivors(detections: np.ndarray, settings: NmsSettings) -> np.ndarray:
-    """Which of (n, 6) detections, best first, greedy suppression keeps."""
-    first, second = _rivals(detections, settings)
-    boxes = torch.stack(Box.from_xyxy(torch.from_numpy(detections[:, :4]))).numpy()
-    pairs = BoxPair(*(Box(*torch.from_numpy(boxes.take(side, axis=1))) for side in (first, second)))
+def _survivors(rows: Tensor, image: Tensor, settings: NmsSettings) -> Tensor:
+    """Which of `rows`, best first within each image, greedy suppression keeps."""
+    first, second = _neighbours(rows, image, settings)
+    boxes = Box.from_xywh(rows[:, :4])
+    pairs = BoxPair(*(Box(*(part.index_select(0, side) for part in boxes)) for side in (first, second)))
     overlap = pairs.iou - pairs.distance_ratio if settings.kind == "diou" else pairs.iou
-    clash = np.flatnonzero(overlap.numpy() > settings.iou)
-    stronger, weaker = np.minimum(first[clash], second[clash]), np.maximum(first[clash], second[clash])
-
-    # Only kept boxes suppress. Each round settles at least the next rank, and a few usually settle all.
-    alive = np.ones(len(detections), bool)
+    (clash,) = (overlap > settings.iou).nonzero(as_tuple=True)
+    first, second = first[clash], second[clash]
+    stronger, weaker = first.minimum(second), first.maximum(second)
+    # Cluster-NMS (arXiv 2005.03572): only a kept box suppresses, so repeat until nothing changes.
+    kept = torch.ones_like(image, dtype=torch.int32)
     while True:
-        spared = np.ones_like(alive)
-        spared[weaker[alive[stronger]]] = False
-        if np.array_equal(spared, alive):
-            return alive
-        alive = spared
+        hits = torch.zeros_like(kept).scatter_add_(0, weaker, kept.index_select(0, stronger))
+        if torch.equal(spared := (hits == 0).int(), kept):
+            return kept.bool()
+        kept = spared
 
 
-def _rivals(detections: np.ndarray, settings: NmsSettings) -> tuple[np.ndarray, np.ndarray]:
+def _neighbours(rows: Tensor, image: Tensor, settings: NmsSettings) -> tuple[Tensor, Tensor]:
     """Index pairs that include all whose IoU, and so all whose DIoU, passes the threshold.
 
     A pair's IoU is at most the share of either box's width that the other covers. So with boxes sorted by their left
-    sides, each one's rivals are the next few: those that start within (1 - threshold) of its width.
+    sides, each one's neighbours are the next few: those that start within (1 - threshold) of its width.
     """
-    left, right = detections[:, 0].astype(np.float64), detections[:, 2].astype(np.float64)
-    reach = (right - left).clip(0) * (1.001 - settings.iou)  # the slack covers rounding
-    if not settings.agnostic:  # each class gets its own stretch of the axis
-        left += detections[:, 5] * (right.max(initial=0) - left.min(initial=0) + 1)
-    order = left.argsort()
-    following = np.arange(1, len(order) + 1)
-    counts = left[order].searchsorted((left + reach)[order], "right") - following
-    places = np.arange(counts.sum()) + np.repeat(following - (counts.cumsum() - counts), counts)
-    return np.repeat(order, counts), order[places]
+    group = image if settings.agnostic else (image << 20) + rows[:, 5].long()
+    left = rows[:, 0] - rows[:, 2] / 2
+    reach = left + rows[:, 2].relu() * (1.001 - settings.iou)  # the slack covers rounding
+    # In sixteenths of a pixel, and each image and class on its own stretch of the axis.
+    starts, ends = ((group << 24) + (16 * x).clamp(-(2**22), 2**22).long() for x in (left, reach))
+    starts, order = starts.sort()
+    following = torch.arange(1, len(order) + 1, device=order.device)
+    counts = torch.searchsorted(starts, ends[order] + 1, right=True) - following
+    first = torch.repeat_interleave(counts)
+    offsets = (following + counts - counts.cumsum(0)).index_select(0, first)
+    return order.index_select(0, first), order.index_select(0, torch.arange(len(first), device=order.device) + offsets)
+
+
+def _soft(rows: Tensor, image: Tensor, images: int, settings: NmsSettings) -> Tensor:
+    """Linear Soft-NMS (arXiv 1704.04503). Returns the indices of the kept rows, whose confidence it lowers in place."""
+    padded = pad_sequence(list(_by_image(rows, image, images)), batch_first=True)  # (images, n, 6)
+    scores, boxes, labels = padded[..., 4].contiguous(), Box.from_xywh(padded[..., :4]), padded[..., 5]
+    starts = torch.searchsorted(image, torch.arange(images, device=image.device))
+    chosen = [image.new_zeros(0)]
+    for _ in range(min(settings.max_det, scores.shape[1])):
+        score, best = scores.max(1, keepdim=True)
+        (passing,) = (score[:, 0] > settings.conf).nonzero(as_tuple=True)
+        if not len(passing):
+            break
+        chosen.append(starts[passing] + best[passing, 0])
+        rows[chosen[-1], 4] = score[passing, 0]
+        iou = BoxPair(Box(*(part.gather(1, best) for part in boxes)), boxes).iou
+        clash = (iou > settings.iou) & ((labels == labels.gather(1, best)) | settings.agnostic)
+        scores.mul_(1 - iou * clash).scatter_(1, best, 0)
+    kept = torch.cat(chosen)
+    return kept[image[kept].argsort(stable=True)]
+
+
+def _vote(winners: Tensor, voters: Tensor, settings: NmsSettings) -> None:
+    """Box voting (arXiv 1505.01749): move each of the `winners` to the confidence-weighted mean of its voters."""
+    boxes = Box.from_xywh(voters[:, :4].t().contiguous().t())
+    for part in winners.split(64):  # bounds the (winners, voters) matrices
+        near = BoxPair(Box.from_xywh(part[:, None, :4]), boxes).iou >= max(settings.iou, VOTER_IOU)
+        weights = (near & ((part[:, 5:] == voters[:, 5]) | settings.agnostic)) * voters[:, 4]
+        part[:, :4] = weights @ voters[:, :4] / weights.sum(1, keepdim=True)
+
+
+def _ranks(image: Tensor) -> Tensor:
+    """Each row's place within its image, from sorted image numbers."""
+    counts = image.bincount()
+    return torch.arange(len(image), device=image.device) - (counts.cumsum(0) - counts).index_select(0, image)
+
+
+def _by_image(rows: Tensor, image: Tensor, images: int) -> Sequence[Tensor]:
+    """Views of `rows`, from their sorted image numbers."""
+    return rows.split(image.bincount(minlength=images).tolist())

@@ -2,12 +2,16 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
+import torch
 
+from models.levels import Level
 from utils.boxes import Letterbox, round_up
+from utils.console import say
 from utils.errors import UserError
 from utils.inference.nms import NmsSettings, suppress
 from utils.inference.runtime import Runtime
@@ -21,6 +25,14 @@ class Seconds:
     nms: float = 0.0
 
 
+class Prediction(NamedTuple):
+    """One run of the network."""
+
+    part: slice  # of the canvases that were given
+    detections: list[np.ndarray]  # for each, (n, 6) xyxy in the original's pixels, confidence and class; best first
+    levels: Sequence[Level]
+
+
 class Predictor:
     """Images are fitted within `imgsz`, rounded up to the stride, and padded by at least `margin` strides."""
 
@@ -30,6 +42,8 @@ class Predictor:
         self.runtime, self.settings, self.margin = runtime, settings, margin
         self.imgsz = runtime.input_size or (round_up(imgsz[0], runtime.stride), round_up(imgsz[1], runtime.stride))
         self.seconds = Seconds()
+        self.capped = 0  # images that lost detections to `max_det`
+        self._fitting: int | None = None  # the batch size, once a larger one has run out of memory
 
     def letterbox(self, size: tuple[int, int]) -> Letterbox:
         """Where an image of `size` lies on its canvas. It depends on no other image, and so neither do results."""
@@ -46,31 +60,44 @@ class Predictor:
         found: dict[int, np.ndarray] = {}
         for group in groups.values():
             canvases = np.stack([letterboxes[index].apply(images[index]) for index in group])
-            found.update(zip(group, self.predict(canvases, [letterboxes[index] for index in group]), strict=True))
+            for prediction in self.predict(canvases, [letterboxes[index] for index in group]):
+                found.update(zip(group[prediction.part], prediction.detections, strict=True))
         return [found[index] for index in range(len(images))]
 
-    def predict(self, canvases: np.ndarray, letterboxes: Sequence[Letterbox]) -> list[np.ndarray]:
-        """For each of (b, h, w, 3) canvases, (n, 6) xyxy in the original's pixels, confidence and class, best first."""
-        step = self.batch_limit(canvases.shape[1:3]) or len(canvases)
-        found = [rows for start in range(0, len(canvases), step) for rows in self._run(canvases[start : start + step])]
-        for rows, letterbox in zip(found, letterboxes, strict=True):
-            rows[:, :4] = letterbox.to_original(rows[:, :4])
-        return found
+    def predict(self, canvases: np.ndarray, letterboxes: Sequence[Letterbox]) -> Iterator[Prediction]:
+        """Run (b, h, w, 3) canvases, in as many parts as it takes. A part that does not fit the GPU is halved."""
+        start = 0
+        while start < len(canvases):
+            count = min(self.batch_limit(canvases.shape[1:3]) or len(canvases), len(canvases) - start)
+            part = slice(start, start + count)
+            try:
+                found, levels = self._run(canvases[part])
+            except torch.OutOfMemoryError:
+                if count == 1 or self.runtime.batch_size:
+                    raise UserError("The model's input does not fit in the GPU's memory. Use a smaller size") from None
+                self._fitting = count // 2
+                say(f"A batch of {count} does not fit in the GPU's memory, so the batch size is {self._fitting}")
+                continue
+            for rows, letterbox in zip(found, letterboxes[part], strict=True):
+                rows[:, :4] = letterbox.to_original(rows[:, :4])
+            yield Prediction(part, found, levels)
+            start += count
 
     def batch_limit(self, canvas: tuple[int, int]) -> int | None:
         """The most canvases of this size that go through the runtime at once; None where more is better."""
-        if self.runtime.batch_size is None and self.runtime.device.type == "cpu":
-            return max(CPU_BATCH_PIXELS // (canvas[0] * canvas[1]), 1)
-        return self.runtime.batch_size
+        if limit := self.runtime.batch_size or self._fitting:
+            return limit
+        return max(CPU_BATCH_PIXELS // (canvas[0] * canvas[1]), 1) if self.runtime.device.type == "cpu" else None
 
-    def _run(self, canvases: np.ndarray) -> list[np.ndarray]:
-        count = len(canvases)
+    def _run(self, canvases: np.ndarray) -> tuple[list[np.ndarray], Sequence[Level]]:
+        count, limit = len(canvases), self.settings.max_det
         if blanks := (self.runtime.batch_size or count) - count:
             canvases = np.pad(canvases, [(0, blanks), (0, 0), (0, 0), (0, 0)])
         start = time.perf_counter()
-        candidates = self.runtime.candidates(canvases, self.settings.conf)[:count]
+        candidates = self.runtime.candidates(canvases, self.settings.candidate_conf)
         middle = time.perf_counter()  # choosing candidates has waited for the device
-        found = [suppress(rows, self.settings).numpy() for rows in candidates]
+        found = suppress(candidates.rows[:count], replace(self.settings, max_det=limit + 1))
+        self.capped += sum(len(rows) > limit for rows in found)
         self.seconds.inference += middle - start
         self.seconds.nms += time.perf_counter() - middle
-        return found
+        return [rows[:limit].numpy() for rows in found], candidates.levels

@@ -1,7 +1,7 @@
 """What turns a batch of canvases into candidate boxes: a network, an exported file, or an ensemble of them."""
 
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from models.common import Conv
 from models.levels import Level
 from models.yolo import Model
 from utils.boxes import PAD_VALUE, round_up, xyxy2xywh
@@ -19,6 +20,11 @@ from utils.errors import UserError
 from utils.files import user_path
 
 
+class Candidates(NamedTuple):
+    rows: list[Tensor]  # for each image, (n, 5 + nc) xywh in canvas pixels, objectness and class probabilities
+    levels: Sequence[Level] = ()  # a single network's logits, from which a loss can be computed
+
+
 class Runtime(Protocol):
     names: list[str]
     stride: int  # canvas sides are multiples of this
@@ -26,11 +32,8 @@ class Runtime(Protocol):
     input_size: tuple[int, int] | None  # None where any size will do
     batch_size: int | None  # likewise
 
-    def candidates(self, batch: np.ndarray, conf: float) -> list[Tensor]:
-        """For each of (b, h, w, 3) uint8 canvases, the (n, 5 + nc) predictions whose objectness is above `conf`.
-
-        A row is xywh in canvas pixels, objectness, and the class probabilities.
-        """
+    def candidates(self, batch: np.ndarray, conf: float) -> Candidates:
+        """The predictions for (b, h, w, 3) uint8 canvases whose objectness is above `conf`."""
         ...
 
 
@@ -48,41 +51,37 @@ _SMALLER_VIEWS = (_View(0.83, True, slice(None)), _View(0.67, False, slice(1, No
 
 
 class NetworkRuntime:
-    """Runs a copy of `model`, and decodes only the cells whose objectness passes.
-
-    `on_levels` is called with the Levels of each batch, at its own size.
-    """
+    """Runs a copy of `model` that is prepared for speed, and decodes only the cells whose objectness passes."""
 
     input_size: tuple[int, int] | None = None
     batch_size: int | None = None
 
-    def __init__(
-        self,
-        model: Model,
-        device: torch.device,
-        *,
-        half: bool = False,
-        augment: bool = False,
-        on_levels: Callable[[Sequence[Level]], None] | None = None,
-    ) -> None:
+    def __init__(self, model: Model, device: torch.device, *, half: bool = False, augment: bool = False) -> None:
         if half and device.type == "cpu":
             warn("--half needs a GPU. The CPU runs in float32")
         self.dtype = torch.float16 if half and device.type != "cpu" else torch.float32
-        self.network = _inference_copy(model, device, self.dtype)
+        self.network = copy.deepcopy(model).eval().to(device)
+        self._unfused = [(one, one.bn, one.conv.bias) for one in self.network.modules() if isinstance(one, Conv)]
+        _prepare(self.network, device, self.dtype)
         self.names, self.stride, self.device = list(model.names), int(model.stride.max()), device
-        self.augment, self.on_levels = augment, on_levels
+        self.augment = augment
         self._finest_first: list[int] = model.stride.argsort().tolist()
 
+    def load_weights(self, weights: Mapping[str, Tensor]) -> None:
+        """Take a state dict of the model that this was made from, as after each epoch of training."""
+        for block, norm, bias in self._unfused:
+            block.bn, block.conv.bias = norm, bias
+        self.network.float().load_state_dict(weights)
+        _prepare(self.network, self.device, self.dtype)
+
     @torch.inference_mode()
-    def candidates(self, batch: np.ndarray, conf: float) -> list[Tensor]:
+    def candidates(self, batch: np.ndarray, conf: float) -> Candidates:
         images = network_input(batch, self.device, self.dtype)
         levels = self.network(images, lazy=True)
-        if self.on_levels:
-            self.on_levels(levels)
         found = [self._decode(levels, conf, _FULL_SIZE_LEVELS if self.augment else slice(None))]
         if self.augment:
             found += [self._look_again(images, view, conf) for view in _SMALLER_VIEWS]
-        return _join(found)
+        return Candidates(_join(found), levels)
 
     def _decode(self, levels: Sequence[Level], conf: float, part: slice) -> list[Tensor]:
         found = []
@@ -110,15 +109,18 @@ class NetworkRuntime:
         return found
 
 
-def _inference_copy(model: Model, device: torch.device, dtype: torch.dtype) -> Model:
-    """The one place where a model is prepared for speed. The original stays as it is, and may go on training."""
-    network = copy.deepcopy(model).eval().requires_grad_(False).fuse().to(device)
+def memory_format(device: torch.device) -> torch.memory_format:
+    return torch.contiguous_format if device.type == "mps" else torch.channels_last  # MPS has faults with that layout
+
+
+def _prepare(network: Model, device: torch.device, dtype: torch.dtype) -> None:
+    """Fold the batch norms, and choose the kernels' type and layout, in place."""
+    network.fuse().requires_grad_(False)
     # Buffers, and so the anchors, stay in float32. A batch norm that was not fused must match its statistics.
     for module in (module for module in network.modules() if not isinstance(module, nn.BatchNorm2d)):
         for parameter in module.parameters(recurse=False):
-            layout = torch.channels_last if parameter.ndim == 4 else torch.preserve_format
+            layout = memory_format(device) if parameter.ndim == 4 else torch.preserve_format
             parameter.data = parameter.data.to(dtype, memory_format=layout)
-    return network
 
 
 class ExportedRuntime:
@@ -132,10 +134,10 @@ class ExportedRuntime:
         self.input_size, self.batch_size = self.exported.input_size, self.exported.batch_size
 
     @torch.inference_mode()
-    def candidates(self, batch: np.ndarray, conf: float) -> list[Tensor]:
+    def candidates(self, batch: np.ndarray, conf: float) -> Candidates:
         output = self.exported(network_input(batch, self.device, torch.float32))
         predictions = self._as_predictions(output, len(batch)) if self.exported.has_nms else list(output)
-        return [rows[rows[:, 4] > conf] for rows in predictions]
+        return Candidates([rows[rows[:, 4] > conf] for rows in predictions])
 
     def _as_predictions(self, detections: Tensor, images: int) -> list[Tensor]:
         """From the (n, 7) image, xyxy, confidence and class that a file with its own NMS returns."""
@@ -159,9 +161,9 @@ class Ensemble:
             raise UserError("The models of an ensemble must take the same input. Export them with --dynamic")
         self.input_size, self.batch_size = next(iter(sizes), None), next(iter(batch_sizes), None)
 
-    def candidates(self, batch: np.ndarray, conf: float) -> list[Tensor]:
-        found = [member.candidates(batch, conf) for member in self.members]
-        return _join([[rows.to(self.device) for rows in images] for images in found])
+    def candidates(self, batch: np.ndarray, conf: float) -> Candidates:
+        found = [member.candidates(batch, conf).rows for member in self.members]
+        return Candidates(_join([[rows.to(self.device) for rows in images] for images in found]))
 
 
 def load_runtime(
@@ -196,8 +198,9 @@ def make_runtime(
 
 
 def network_input(batch: np.ndarray, device: torch.device, dtype: torch.dtype) -> Tensor:
-    """From (b, h, w, 3) uint8 to channels-last (b, 3, h, w) in [0, 1]. Only the bytes cross to the device."""
-    return torch.from_numpy(batch).to(device).permute(0, 3, 1, 2).to(dtype).div_(255)
+    """From (b, h, w, 3) uint8 to (b, 3, h, w) in [0, 1]. Only the bytes cross to the device."""
+    images = torch.from_numpy(batch).to(device).permute(0, 3, 1, 2)
+    return images.to(dtype, memory_format=memory_format(device)).div_(255)
 
 
 def _join(parts: Sequence[Sequence[Tensor]]) -> list[Tensor]:
