@@ -4,13 +4,15 @@ The loss and the predictor need objectness at every cell, but box and class logi
 where it is asked for gives the same values and gradients, and spares most of the head's time and memory.
 """
 
-from typing import Protocol
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
 OBJECTNESS = 4  # an anchor's outputs are x, y, w, h, objectness, and then the classes
+FIRST_CLASS = 5
 
 
 class Level(Protocol):
@@ -39,16 +41,23 @@ class LazyLevel:
 
     def __init__(self, features: Tensor, convolution: nn.Conv2d, anchors: int) -> None:
         assert convolution.bias is not None
-        self.cells = features.permute(0, 2, 3, 1)  # free for channels-last features
         self.weight, self.bias, self.anchors = convolution.weight.flatten(1), convolution.bias, anchors
+        self.cells = features.permute(0, 2, 3, 1).to(self.weight.dtype).contiguous()  # channels-last needs no move
         rows = slice(OBJECTNESS, None, len(self.bias) // anchors)
-        self.objectness = functional.linear(self.cells, self.weight[rows], self.bias[rows]).permute(0, 3, 1, 2)
+        with without_autocast(features):
+            self.objectness = functional.linear(self.cells, self.weight[rows], self.bias[rows]).permute(0, 3, 1, 2)
 
     def at(self, image: Tensor, anchor: Tensor, row: Tensor, column: Tensor) -> Tensor:
         _, height, width, _ = self.cells.shape
         cells = self.cells.flatten(0, 2).index_select(0, (image * height + row) * width + column)
-        logits = functional.linear(cells, self.weight, self.bias).unflatten(1, (self.anchors, -1))
+        with without_autocast(cells):
+            logits = functional.linear(cells, self.weight, self.bias).unflatten(1, (self.anchors, -1))
         return logits[torch.arange(len(anchor), device=anchor.device), anchor]
+
+
+def without_autocast(x: Tensor) -> AbstractContextManager[Any]:
+    """Inside, operations on the device of `x` keep their inputs' precision."""
+    return torch.autocast(x.device.type, enabled=False) if torch.is_autocast_enabled(x.device.type) else nullcontext()
 
 
 def decode_boxes(logits: Tensor, anchors: Tensor) -> tuple[Tensor, Tensor]:

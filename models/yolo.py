@@ -1,8 +1,6 @@
 """The detection head, and the network that a model YAML describes."""
 
-import math
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -12,81 +10,13 @@ from torch import Tensor, nn
 from models.activations import model_activation
 from models.architecture import Architecture
 from models.common import Conv
-from models.levels import OBJECTNESS, LazyLevel, decode_boxes
+from models.heads import Detect
 from models.plan import IMAGE, Plan, blamed_on, make_plan
 from utils.errors import UserError
 from utils.yaml_file import find_yaml, read_yaml
 
 MAX_PARAMETERS = 1_000_000_000  # yolov5-p7 has 144 million
 MAX_PADDING = 16  # cells by which a layer's output may exceed the image's side over its stride
-
-
-class Detect(nn.Module):
-    """One 1x1 convolution a level, giving each cell and anchor a box, an objectness and class scores."""
-
-    anchors: Tensor  # (levels, anchors, 2) widths and heights, in cells
-    stride: Tensor  # (levels,) pixels to a cell
-
-    def __init__(
-        self, nc: int, anchors: int | list[list[float]], channels: Sequence[int], strides: Sequence[float]
-    ) -> None:
-        super().__init__()
-        self.nc, self.no, self.nl = nc, nc + 5, len(channels)
-        self.na = anchors if isinstance(anchors, int) else len(anchors[0]) // 2
-        self.anchors_are_placeholders = isinstance(anchors, int)
-        self.register_buffer("anchors", torch.tensor(_anchors_in_cells(anchors, strides)))
-        self.register_buffer("stride", torch.tensor([float(stride) for stride in strides]), persistent=False)
-        self.m = nn.ModuleList(nn.Conv2d(width, self.na * self.no, 1) for width in channels)
-
-    @torch.no_grad()
-    def add_priors(self) -> None:
-        """Start near the base rates: eight objects in a 640 px image, and classes equally likely."""
-        for convolution, stride in zip(self.m, self.stride.tolist(), strict=True):
-            bias = convolution.get_parameter("bias").view(self.na, self.no)
-            bias[:, OBJECTNESS] += math.log(8 / (640 / stride) ** 2)
-            bias[:, OBJECTNESS + 1 :] += math.log(0.6 / (self.nc - 0.999999))
-
-    def set_anchors(self, pixels: Tensor) -> None:
-        """Replace the anchors by (levels, anchors, 2) widths and heights in pixels."""
-        self.anchors.copy_(torch.as_tensor(pixels).to(self.anchors) / self.stride.view(-1, 1, 1))
-        self.anchors_are_placeholders = False
-
-    def forward(self, features: list[Tensor], lazy: bool = False) -> Any:
-        pairs = zip(features, self.m, strict=True)
-        if lazy:
-            return [LazyLevel(x, convolution, self.na) for x, convolution in pairs]  # type: ignore[arg-type]
-        logits = [
-            convolution(x).reshape(x.shape[0], self.na, self.no, *x.shape[2:]).permute(0, 1, 3, 4, 2).contiguous()
-            for x, convolution in pairs
-        ]
-        if self.training:
-            return logits
-        return torch.cat([self._decode_all(values, level) for level, values in enumerate(logits)], 1), logits
-
-    def decode(self, logits: Tensor, level: int, anchor: Tensor, row: Tensor, column: Tensor) -> Tensor:
-        """Pixel xywh and probabilities, (..., 5 + nc), from the logits at these indices, which may broadcast."""
-        logits = logits.to(torch.promote_types(logits.dtype, torch.float32))  # float16 has no fractions past 1024
-        centres, sizes = decode_boxes(logits, self.anchors[level][anchor].to(logits.dtype))
-        cells = torch.stack([column, row], -1).type_as(logits)  # unlike `to`, this follows the device in a trace
-        stride = self.stride[level].to(logits.dtype)
-        return torch.cat([(centres + cells) * stride, sizes * stride, logits[..., OBJECTNESS:].sigmoid()], -1)
-
-    def _decode_all(self, logits: Tensor, level: int) -> Tensor:
-        """(batch, anchors x height x width, 5 + nc)."""
-        anchor, rows, columns = (torch.arange(size, device=logits.device) for size in logits.shape[1:4])
-        row, column = torch.meshgrid(rows, columns, indexing="ij")
-        return self.decode(logits, level, anchor.view(-1, 1, 1), row, column).flatten(1, 3)
-
-
-def _anchors_in_cells(anchors: int | list[list[float]], strides: Sequence[float]) -> list[list[tuple[float, float]]]:
-    if isinstance(anchors, int):  # squares of 1 to 8 cells, the range of the stock anchors, until better are fitted
-        sides = [8 ** ((index + 0.5) / anchors) for index in range(anchors)]
-        return [[(side, side) for side in sides] for _ in strides]
-    levels = [list(zip(sizes[::2], sizes[1::2], strict=True)) for sizes in anchors]
-    first_area, last_area = (sum(map(math.prod, level)) for level in (levels[0], levels[-1]))
-    if (last_area - first_area) * (strides[-1] - strides[0]) < 0:  # listed in the reverse order of the levels
-        levels.reverse()
-    return [[(w / stride, h / stride) for w, h in level] for level, stride in zip(levels, strides, strict=True)]
 
 
 class Model(nn.Module):
@@ -127,7 +57,12 @@ class Model(nn.Module):
         }
 
         channels, strides = zip(*(plan.layers[level].output for level in plan.levels), strict=True)
-        head = partial(Detect, architecture.nc, architecture.anchors, channels, strides)
+
+        def head() -> Detect:
+            detect = Detect(architecture.nc, architecture.anchors, channels)
+            detect.set_strides(strides, architecture.anchors)
+            return detect
+
         builders: list[Callable[[], nn.Module]] = [*(layer.build for layer in plan.layers), head]
         with model_activation(architecture.activation):
             with torch.device("meta"):  # shapes without memory
@@ -161,7 +96,8 @@ class Model(nn.Module):
         *layers, head = self.model
         for index, layer in enumerate(layers):
             outputs[index] = layer(self._inputs(index, outputs))
-        return head(self._inputs(len(layers), outputs), lazy)
+        features = self._inputs(len(layers), outputs)
+        return head.levels(features) if lazy else head(features)
 
     def fuse(self) -> Self:
         """Fold batch norms into their convolutions, in place. The model is then for inference only."""
