@@ -148,13 +148,15 @@ def archive(request, tmp_path):
     return tmp_path / request.param
 
 
-def test_an_archive_joins_what_is_there_and_replaces_nothing(archive, tmp_path):
-    (tmp_path / "out/set").mkdir(parents=True)
-    (tmp_path / "out/set/edited.txt").write_bytes(b"mine")
-    unpack(
-        packed(archive, {"set/edited.txt": b"theirs", "set/사진.jpg": b"1", "set\\a\\b.txt": b"2"}), tmp_path / "out"
-    )
-    assert contents(tmp_path / "out") == {"set/edited.txt": b"mine", "set/사진.jpg": b"1", "set/a/b.txt": b"2"}
+def test_an_archive_joins_what_is_there(archive, tmp_path):
+    unpack(packed(archive, {"set/a.txt": b"1"}), tmp_path / "out")
+    unpack(packed(archive, {"set/사진.jpg": b"2"}), tmp_path / "out")
+    assert contents(tmp_path / "out") == {"set/a.txt": b"1", "set/사진.jpg": b"2"}
+
+
+def test_a_zip_file_with_backslashes_has_folders(tmp_path):
+    unpack(packed(tmp_path / "data.zip", {"set\\a\\": b"", "set\\a\\b.txt": b"1"}), tmp_path / "out")
+    assert contents(tmp_path / "out") == {"set/a/b.txt": b"1"}
 
 
 @pytest.mark.parametrize("name", ["../escaped", "a/../../../escaped", "..\\escaped", "C:escaped", "{tmp}/escaped"])
@@ -165,12 +167,12 @@ def test_no_entry_leaves_the_folder(archive, tmp_path, name):
 
 
 @pytest.mark.parametrize("kind", [tarfile.SYMTYPE, tarfile.LNKTYPE, tarfile.FIFOTYPE])
-def test_links_and_devices_are_refused(tmp_path, kind):
+def test_links_that_leave_the_folder_and_devices_are_refused(tmp_path, kind):
     member = tarfile.TarInfo("link")
     member.type, member.linkname = kind, str(tmp_path)
     with tarfile.open(tmp_path / "data.tar", "w") as tar:
         tar.addfile(member)
-    with pytest.raises(UserError, match="a link or a device"):
+    with pytest.raises(UserError, match="is not unpacked: 'link'"):
         unpack(tmp_path / "data.tar", tmp_path / "out")
 
 
@@ -184,6 +186,5 @@ def test_an_archive_that_expands_too_far_is_refused(archive, tmp_path):
 def test_a_truncated_archive_is_refused(archive, tmp_path, share):
     whole = packed(archive, {"first": BODY, "second": BODY}).read_bytes()
     archive.write_bytes(whole[: int(share * len(whole))])
-    with pytest.raises(UserError, match="no whole zip or tar file"):
+    with pytest.raises(UserError, match="not a whole zip or tar file"):
         unpack(archive, tmp_path / "out")
-    assert contents(tmp_path / "out") == {}

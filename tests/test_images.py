@@ -222,6 +222,6 @@ def test_reduced_decoding_is_within_three_levels_of_shrinking_the_whole(tmp_path
 def test_writing(tmp_path):
     for suffix in images.IMAGE_SUFFIXES:
         write_image(path := tmp_path / f"사진{suffix.upper()}", UPRIGHT)
-        assert difference(np.array(Image.open(path)), UPRIGHT) < 6
+        assert difference(read_image(path), UPRIGHT) < 6
     with pytest.raises(UserError, match="cannot write"):
         write_image(tmp_path / "a.txt", UPRIGHT)

@@ -1,18 +1,15 @@
-"""Fetching a named file, and unpacking an archive, so that a failure leaves nothing half done."""
+"""Downloading a file, and unpacking an archive."""
 
 import base64
 import lzma
 import re
-import shutil
 import tarfile
-import tempfile
 import zipfile
 import zlib
-from collections.abc import Callable, Iterator
-from functools import partial
+from collections.abc import Iterable
 from http.client import HTTPException, HTTPResponse
 from pathlib import Path, PureWindowsPath
-from typing import IO, NamedTuple
+from typing import IO
 from urllib import request
 from urllib.error import HTTPError, URLError
 from urllib.parse import quote, unquote, urlsplit
@@ -49,7 +46,7 @@ def download(url: str, path: Path) -> None:
         say(f"Downloading {shown} to {path}")
         try:
             with replacing(path) as partial_path, partial_path.open("wb") as file:
-                _fetch(url, file)
+                fetch(url, file, TIMEOUT_SECONDS, title=path.name)
         except FETCH_ERRORS as error:
             raise UserError(
                 f"Could not download {shown} ({failure_reason(error)}). Fetch it another way and put it at {path}. "
@@ -91,34 +88,39 @@ def failure_reason(error: Exception) -> str:
     return getattr(cause, "strerror", None) or str(cause)
 
 
-def _fetch(url: str, file: IO[bytes]) -> None:
-    with open_url(url, TIMEOUT_SECONDS) as response:
+def fetch(url: str, file: IO[bytes], timeout: float, *, max_bytes: float = float("inf"), title: str = "") -> None:
+    """Copy the whole of `url` into `file`, or raise one of `FETCH_ERRORS`. With a `title`, show a progress bar."""
+    with open_url(url, timeout) as response:
         size = response.length  # None where the server does not say
-        bar: tqdm[None] = progress(None, Path(urlsplit(url).path).name, total=size, unit="B", unit_scale=True)
+        hidden = {} if title else {"disable": True}
+        bar: tqdm[None] = progress(None, title, total=size, unit="B", unit_scale=True, **hidden)
         with bar:
-            while chunk := response.read(CHUNK_BYTES):
+            while max(size or 0, file.tell()) <= max_bytes and (chunk := response.read(CHUNK_BYTES)):
                 bar.update(file.write(chunk))
+    if max(size or 0, file.tell()) > max_bytes:
+        raise OSError(f"more than {max_bytes / 2**20:,.0f} MB are not fetched. Download the file first")
     if size is not None and file.tell() != size:
         raise ConnectionError(f"it ended after {file.tell():,} of {size:,} bytes")
 
 
-class _Entry(NamedTuple):
-    name: str
-    size: int
-    open: Callable[[], IO[bytes] | None] | None  # None for a folder
-
-
 def unpack(archive: Path, folder: Path) -> None:
-    """Unpack a zip or tar file into `folder`. Nothing appears until all of it is read, and existing files stay."""
-    folder.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".unpacking-", dir=folder) as staging:
-        try:
-            _check_entries(archive)
-            _extract(archive, Path(staging))
-        except (zipfile.BadZipFile, tarfile.TarError, EOFError, zlib.error, lzma.LZMAError, RuntimeError) as error:
-            reason = str(error).partition("\n")[0].rstrip(":")
-            raise UserError(f"{archive} is no whole zip or tar file ({reason}). Delete it and try again") from None
-        _merge(Path(staging), folder)
+    """Unpack a zip or tar file into `folder`. Its headers are checked before anything is written."""
+    try:
+        if tarfile.is_tarfile(archive):  # asked first: is_zipfile is true of a tar file that ends with a zip file
+            with tarfile.open(archive) as tar:
+                _check_entries(archive, ((member.name, member.size) for member in tar))
+                tar.extractall(folder, filter="data")
+        else:
+            with zipfile.ZipFile(archive) as zipped:
+                _check_entries(archive, ((item.filename, item.file_size) for item in zipped.infolist()))
+                for item in zipped.infolist():
+                    item.filename = item.filename.replace("\\", "/")  # as Windows PowerShell writes them
+                    zipped.extract(item, folder)
+    except tarfile.FilterError as error:
+        raise UserError(f"{archive} is not unpacked: {error}") from None
+    except (zipfile.BadZipFile, tarfile.TarError, EOFError, zlib.error, lzma.LZMAError, RuntimeError) as error:
+        reason = str(error).partition("\n")[0].rstrip(":")
+        raise UserError(f"{archive} is not a whole zip or tar file ({reason}). Delete it and try again") from None
 
 
 def check_expansion(archive: Path, unpacked_bytes: int, packed_bytes: int) -> None:
@@ -127,49 +129,11 @@ def check_expansion(archive: Path, unpacked_bytes: int, packed_bytes: int) -> No
         raise UserError(f"{archive} unpacks to more than {limit:,} bytes, the limit for an archive of its size")
 
 
-def _check_entries(archive: Path) -> None:
-    """From the headers alone, so that a refusal comes before anything is written."""
+def _check_entries(archive: Path, entries: Iterable[tuple[str, int]]) -> None:
     unpacked, packed = 0, archive.stat().st_size
-    for entry in _entries(archive):
-        unpacked += entry.size + ENTRY_BYTES
+    for name, size in entries:
+        unpacked += size + ENTRY_BYTES
         check_expansion(archive, unpacked, packed)
-        _parts(entry, archive)
-
-
-def _parts(entry: _Entry, archive: Path) -> tuple[str, ...]:
-    name = PureWindowsPath(entry.name)  # knows both separators, and drives
-    if name.anchor or any(part == ".." or ":" in part for part in name.parts):
-        raise UserError(f"{archive}: the entry {entry.name!r:.100} would leave the folder")
-    return name.parts
-
-
-def _extract(archive: Path, folder: Path) -> None:
-    for entry in _entries(archive):
-        target = folder.joinpath(*_parts(entry, archive))
-        (target.parent if entry.open else target).mkdir(parents=True, exist_ok=True)
-        if entry.open and (content := entry.open()):  # both libraries stop reading at the declared size
-            with content, target.open("wb") as file:
-                shutil.copyfileobj(content, file)
-
-
-def _entries(archive: Path) -> Iterator[_Entry]:
-    # Not zipfile.is_zipfile, which is also true of a tar file whose last member is a zip file.
-    if not tarfile.is_tarfile(archive):
-        with zipfile.ZipFile(archive) as zipped:
-            for item in zipped.infolist():
-                yield _Entry(item.filename, item.file_size, None if item.is_dir() else partial(zipped.open, item))
-        return
-    with tarfile.open(archive) as tar:
-        for member in tar:
-            if not (member.isfile() or member.isdir()):
-                raise UserError(f"{archive}: the entry {member.name!r:.100} is a link or a device, not a file")
-            yield _Entry(member.name, member.size, partial(tar.extractfile, member) if member.isfile() else None)
-
-
-def _merge(source: Path, folder: Path) -> None:
-    for item in source.iterdir():
-        target = folder / item.name
-        if item.is_dir() and target.is_dir():
-            _merge(item, target)
-        elif not target.exists() and not target.is_symlink():
-            shutil.move(item, target)
+        path = PureWindowsPath(name)  # knows both separators, and drives
+        if path.anchor or any(part == ".." or ":" in part for part in path.parts):
+            raise UserError(f"{archive}: the entry {name!r:.100} would leave the folder")

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from utils.datasets.split import starts_of
 from utils.errors import UserError, did_you_mean
 
 ROUNDING = 1e-5  # a box that touches the border can cross it by this much once its centre and size are printed
@@ -159,16 +160,12 @@ class RegionTable:
         image_areas = sizes.prod(1, dtype=np.float64)[images]
         areas = np.where(areas > 0, np.minimum(areas, image_areas), sides.prod(1) * image_areas)
         return {
-            "starts": _starts(np.bincount(images[kept], minlength=len(sizes))),
+            "starts": starts_of(np.bincount(images[kept], minlength=len(sizes))),
             "classes": classes[kept].astype(np.int32),
             "boxes": boxes[kept],
             "areas": areas[kept].astype(np.float32),
             "crowd": crowd[kept] > 0,
             "difficult": difficult[kept] > 0,
-            "point_starts": _starts(point_counts[kept]),
+            "point_starts": starts_of(point_counts[kept]),
             "points": np.asarray(self._points).reshape(-1, 2)[np.repeat(kept, point_counts)].clip(0, 1),
         }
-
-
-def _starts(counts: np.ndarray) -> np.ndarray:
-    return np.concatenate([[0], counts.cumsum()]).astype(np.int64)

@@ -1,9 +1,38 @@
 """A dataset in memory. Labels are stored in flat arrays, which stay small and which forked workers share."""
 
-from dataclasses import dataclass, field
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Self
 
 import numpy as np
+
+from utils.boxes import PAD_VALUE
+from utils.console import warn
+from utils.errors import UserError
+from utils.media.images import read_image
+
+OVERLAP_NOTE = "These images are also in the train split, so the scores are higher than new images would get"
+
+
+def max_lost(images: int) -> int:
+    """How many of its images a run may lose and go on. More points to a failing disk, or to another dataset."""
+    return max(5, images // 100)
+
+
+@dataclass
+class DamageLog:
+    """The images that became unreadable after the scan, in a command with --skip-bad."""
+
+    faults: dict[str, str] = field(default_factory=dict)  # by the image's path
+    file: Path | None = None  # each fault is appended at once, so those of forked workers are recorded too
+
+    def add(self, image: str, fault: str) -> None:
+        if image not in self.faults:
+            self.faults[image] = fault
+            warn(f"going on without an image. {fault}")
+            if self.file:
+                _append(self.file, [fault])
 
 
 @dataclass(frozen=True)
@@ -25,6 +54,10 @@ class Split:
     unlisted: list[str] = field(default_factory=list)  # images left out because COCO annotations do not list them
     orphans: list[str] = field(default_factory=list)  # labels without an image
     mended: dict[str, int] = field(default_factory=dict)  # what the scan mended or noticed, and how often
+    pixel_scale: float | None = None  # the value that is white in images of more than 8 bits; None scales each alone
+    overlaps_train: bool = False  # of val and test: every score of the split must come with OVERLAP_NOTE
+    damage: DamageLog = field(default_factory=DamageLog)
+    skip_bad: bool = False
 
     def __len__(self) -> int:
         return len(self.files)
@@ -33,9 +66,46 @@ class Split:
         height, width = self.sizes[index].tolist()
         return height, width
 
+    def read(self, index: int, at_least: tuple[int, int]) -> np.ndarray:
+        """One image's pixels, as `read_image` gives them."""
+        return read_image(self.files[index], at_least, self.size(index), self.pixel_scale)
+
+    def read_or_skip(self, index: int, at_least: tuple[int, int]) -> np.ndarray:
+        """With `skip_bad`, an image that fails is plain gray, and from then on has no objects and is not scored."""
+        try:
+            if self.files[index] not in self.damage.faults:
+                return self.read(index, at_least)
+        except UserError as error:
+            if not self.skip_bad or len(self.damage.faults) >= max_lost(len(self)):
+                raise
+            self.damage.add(self.files[index], str(error))
+        return np.full((*at_least, 3), PAD_VALUE, np.uint8)
+
+    def indices_without(self, files: Collection[str]) -> list[int]:
+        return [index for index, file in enumerate(self.files) if file not in files]
+
+    def select(self, indices: Sequence[int]) -> Self:
+        """The split of these images, whose indices are in rising order."""
+        if len(indices) == len(self):
+            return self
+        images = np.isin(np.arange(len(self)), indices)
+        rows, point_counts = images[self.image_of_row], np.diff(self.point_starts)
+        files = [self.files[index] for index in indices]
+        return replace(
+            self,
+            files=files,
+            sizes=self.sizes[images],
+            image_ids=[self.image_ids[index] for index in indices],
+            starts=starts_of(np.diff(self.starts)[images]),
+            point_starts=starts_of(point_counts[rows]),
+            points=self.points[rows.repeat(point_counts)],
+            unlabelled=sorted(set(self.unlabelled).intersection(files)),
+            **{name: getattr(self, name)[rows] for name in ("classes", "boxes", "areas", "crowd", "difficult")},
+        )
+
     def objects(self, index: int) -> np.ndarray:
         """The rows of one image's ordinary objects."""
-        start, end = self.starts[index : index + 2]
+        start, end = (0, 0) if self.files[index] in self.damage.faults else self.starts[index : index + 2]
         return start + np.flatnonzero(~(self.crowd[start:end] | self.difficult[start:end]))
 
     def polygon(self, row: int) -> np.ndarray:
@@ -60,9 +130,41 @@ class Dataset:
     category_ids: list[int]  # each class's id in COCO results: the annotations' own, or else its index
     splits: dict[str, Split]  # those that were asked for and exist, of train, val and test
     skipped: list[str]  # the faults of the images that `--skip-bad` left out, as `path:line: what is wrong`
+    lost: list[str] = field(default_factory=list)  # a line for each image that a resumed run no longer has
+    overlap: dict[str, dict[str, str]] = field(default_factory=dict)  # for val and test: train's copies of its images
+    whole_train: Split | None = None  # with those copies, where they were left out
+
+    @property
+    def pixel_scale(self) -> float | None:
+        """Of all splits, and taken from train. None without a train split, or where its images have 8 bits."""
+        return next(iter(self.splits.values())).pixel_scale
+
+    def with_pixel_scale(self, pixel_scale: float | None) -> Self:
+        splits = {name: replace(split, pixel_scale=pixel_scale) for name, split in self.splits.items()}
+        return replace(self, splits=splits)
+
+    def with_overlap(self) -> Self:
+        """With the images of val and test back in train."""
+        if self.whole_train is None:
+            return self
+        splits = {name: replace(split, overlaps_train=name in self.overlap) for name, split in self.splits.items()}
+        train = replace(self.whole_train, pixel_scale=self.pixel_scale)
+        return replace(self, splits=splits | {"train": train}, whole_train=None)
 
     def list_skipped(self, run_folder: Path) -> None:
+        """Write skipped.txt, to which later damage is added."""
         path = run_folder / "skipped.txt"
         path.unlink(missing_ok=True)
-        if self.skipped:
-            path.write_text("\n".join(self.skipped) + "\n", "utf-8", "backslashreplace")
+        if lines := self.skipped + self.lost:
+            _append(path, lines)
+        for split in self.splits.values():
+            split.damage.file = path
+
+
+def starts_of(counts: np.ndarray) -> np.ndarray:
+    return np.concatenate([[0], counts.cumsum()]).astype(np.int64)
+
+
+def _append(path: Path, lines: Sequence[str]) -> None:
+    with path.open("a", encoding="utf-8", errors="backslashreplace") as file:
+        file.write("\n".join(lines) + "\n")

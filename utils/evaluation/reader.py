@@ -5,13 +5,13 @@ from collections import deque
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
+from dataclasses import replace
 from itertools import islice
 
 import numpy as np
 
 from utils.boxes import fitted_size, resize
 from utils.datasets.split import Split
-from utils.media.images import read_image
 
 AHEAD_BYTES = 160 << 20
 PICTURED = 48  # the first images are kept for the val_batch pictures
@@ -32,6 +32,11 @@ class ImageReader:
         self._kept = set(self.order if keep else self.order[:PICTURED])
         self._bounds = (0, 0)
         self._images: dict[int, Future[np.ndarray]] = {}  # all fitted within `_bounds`
+
+    def use_pixel_scale(self, pixel_scale: float | None) -> None:
+        """Decode images of more than 8 bits as a model saw them in training. Call it between passes."""
+        if pixel_scale != self.split.pixel_scale:
+            self.split, self._images = replace(self.split, pixel_scale=pixel_scale), {}
 
     def read(self, indices: Sequence[int], bounds: Size) -> Generator[np.ndarray, None, None]:
         """Each of these images, fitted within `bounds`."""
@@ -76,9 +81,8 @@ class ImageReader:
         return started
 
     def _fitted(self, index: int, bounds: Size) -> np.ndarray:
-        size = self.split.size(index)
-        fitted = fitted_size(size, bounds)
-        return resize(read_image(self.split.files[index], at_least=fitted, size=size), fitted, by_area=True)
+        fitted = fitted_size(self.split.size(index), bounds)
+        return resize(self.split.read_or_skip(index, fitted), fitted, by_area=True)
 
 
 def _distance(bounds: Size) -> int:

@@ -1,25 +1,33 @@
 """The one rule for finding and decoding images: upright by EXIF, alpha dropped, RGB uint8 (height, width, 3)."""
 
 import io
+import os
 import struct
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib.util import find_spec
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, NamedTuple
 
 import cv2
 import numpy as np
 from PIL import ExifTags, Image
 from PIL.JpegImagePlugin import JpegImageFile
 
-from utils.errors import UserError
-from utils.media.listing import list_files
+from utils.errors import UserError, require_extra
+from utils.media.listing import HEIC_SUFFIXES, list_files
 
-IMAGE_SUFFIXES = (".avif", ".bmp", ".jfif", ".jpe", ".jpeg", ".jpg", ".mpo", ".png", ".tif", ".tiff", ".webp")
+IMAGE_SUFFIXES = (
+    *(".avif", ".bmp", ".jfif", ".jpe", ".jpeg", ".jpg", ".mpo", ".png", ".tif", ".tiff", ".webp"),
+    *(HEIC_SUFFIXES if find_spec("pillow_heif") else ()),
+)
+FIRST_PAGE_ONLY = "images with several pages, of which only the first is read"
 MAX_PIXELS = 170_000_000  # half a gigabyte once decoded, and just under the count at which Pillow gives up
 
 _OTHER_FORMATS = ("PNG", "BMP", "GIF", "TIFF", "WEBP", "AVIF")  # not all of Pillow's: it hands EPS to Ghostscript
 _JPEG_START, _JPEG_END = b"\xff\xd8\xff", b"\xff\xd9"
+_HEIC_BRANDS = (b"ftypheic", b"ftypheix")
 _REDUCTIONS = {8: cv2.IMREAD_REDUCED_GRAYSCALE_8, 4: cv2.IMREAD_REDUCED_GRAYSCALE_4, 2: cv2.IMREAD_REDUCED_GRAYSCALE_2}
 _SENSOR_BITS = (8, 10, 12, 14, 16)
 _DECODING_ERRORS = (OSError, SyntaxError, ValueError, EOFError, TypeError, RuntimeError, struct.error, cv2.error)
@@ -37,46 +45,76 @@ _ORIENTATIONS = {
 }
 
 
+class Header(NamedTuple):
+    size: tuple[int, int]  # upright height and width
+    deep: bool  # whether a value has more than 8 bits
+    multipage: bool
+    checksum: int  # of the file's length and first bytes, so that copies can be found without reading whole files
+
+
 def list_images(folder: str | Path) -> list[str]:
     """Sorted absolute paths of the images in `folder` and below, without hidden files and system folders."""
     return list_files(folder, IMAGE_SUFFIXES)
 
 
+def read_header(path: str | Path) -> Header:
+    with _reporting(path), open(path, "rb") as file:  # noqa: PTH123
+        checksum = os.fstat(file.fileno()).st_size << 32 | zlib.crc32(file.read(2048))
+        picture = _open(file)
+        if picture.format == "JPEG":
+            return Header(_upright_size(picture), False, False, checksum)
+        return Header(_upright_size(picture), _is_deep(picture), getattr(picture, "is_animated", False), checksum)
+
+
 def image_size(path: str | Path) -> tuple[int, int]:
     """The upright (height, width), from the header alone."""
-    with _reporting(path), open(path, "rb") as file:  # noqa: PTH123
-        return _upright_size(_open(file))
+    return read_header(path).size
 
 
 def read_image(
-    path: str | Path, at_least: tuple[int, int] | None = None, size: tuple[int, int] | None = None
+    path: str | Path,
+    at_least: tuple[int, int] | None = None,
+    size: tuple[int, int] | None = None,
+    pixel_scale: float | None = None,
 ) -> np.ndarray:
     """Decode a file by its content, whatever its suffix.
 
     With `at_least`, a JPEG comes at 1/2, 1/4 or 1/8 of its size where that is exact and no smaller. `size` is the
-    result of an earlier `image_size`, which spares reading the header again.
+    result of an earlier `read_header`, which spares reading it again. `pixel_scale` is the value that becomes white
+    in an image of more than 8 bits; without it, each such image is scaled by itself.
     """
     with _reporting(path), open(path, "rb") as file:  # noqa: PTH123
         size = size or _upright_size(_open(file))
         if _is_jpeg(file):
             return _decode_jpeg(file.read(), size, at_least or size)
-        return _checked(_from_pillow(_open(file)), size)
+        return _checked(_to_rgb(_pixels(_open(file)), pixel_scale), size)
 
 
-def to_rgb(image: np.ndarray | Image.Image) -> np.ndarray:
+def read_pixel_scale(path: str | Path) -> float | None:
+    """The scale that this image would get by itself. None where it needs none."""
+    with _reporting(path), open(path, "rb") as file:  # noqa: PTH123
+        return _own_scale(_colours(_pixels(_open(file))))
+
+
+def to_rgb(image: np.ndarray | Image.Image, pixel_scale: float | None = None) -> np.ndarray:
     """An image in memory, by the same rule. An array is gray, RGB or RGBA, with its channels last or first."""
     with _reporting(getattr(image, "filename", "") or "The image"):
         if isinstance(image, Image.Image):
             _check_pixel_count(image)
-            return _from_pillow(image)
+            return _to_rgb(_pixels(image), pixel_scale)
         channels_first = image.ndim == 3 and image.shape[0] <= 4 < image.shape[2]
-        return _from_array(image.transpose(1, 2, 0) if channels_first else image)
+        return _to_rgb(image.transpose(1, 2, 0) if channels_first else image, pixel_scale)
 
 
 def write_image(path: str | Path, rgb: np.ndarray) -> None:
     """Save in the format that the suffix names."""
     path = Path(path)
     suffix = ".jpg" if path.suffix.lower() in (".jfif", ".mpo") else path.suffix
+    if suffix.lower() in HEIC_SUFFIXES:
+        require_extra("heic", "pillow_heif")
+        from pillow_heif import from_pillow
+
+        return from_pillow(Image.fromarray(rgb)).save(path, quality=90, enc_params={"preset": "ultrafast"})
     if not cv2.haveImageWriter(f"image{suffix}"):
         raise UserError(f"{path}: cannot write images of this kind. Use .jpg or .png")
     # cv2.imwrite would hide a full disk, and fails on Windows with names outside the code page.
@@ -108,9 +146,23 @@ def _is_jpeg(file: BinaryIO) -> bool:
 
 
 def _open(file: BinaryIO) -> Image.Image:
-    picture = JpegImageFile(file) if _is_jpeg(file) else Image.open(file, formats=_OTHER_FORMATS)
+    picture = JpegImageFile(file) if _is_jpeg(file) else _open_other(file)
     _check_pixel_count(picture)
     return picture
+
+
+def _open_other(file: BinaryIO) -> Image.Image:
+    is_heic = file.read(12)[4:] in _HEIC_BRANDS
+    file.seek(0)
+    if not is_heic:
+        return Image.open(file, formats=_OTHER_FORMATS)
+    try:
+        require_extra("heic", "pillow_heif")
+    except UserError as error:
+        raise ValueError(f"it is HEIC. {error}") from None
+    from pillow_heif import HeifImageFile
+
+    return HeifImageFile(file)
 
 
 def _check_pixel_count(picture: Image.Image) -> None:
@@ -156,7 +208,7 @@ def _decode_jpeg(content: bytes, size: tuple[int, int], at_least: tuple[int, int
         raise ValueError("the JPEG is truncated or damaged")
     if image.shape[:2] == (height // factor, width // factor):
         return image
-    return _checked(_from_pillow(_open(io.BytesIO(content))), size)  # OpenCV overlooks some unusual EXIF blocks
+    return _checked(_to_rgb(_pixels(_open(io.BytesIO(content)))), size)  # OpenCV overlooks some unusual EXIF blocks
 
 
 def _is_cut_short(content: bytes, image: np.ndarray) -> bool:
@@ -179,15 +231,20 @@ def _lacks_data(body: bytes) -> bool:
     return pixels[0] != pixels[1]
 
 
-def _from_pillow(picture: Image.Image) -> np.ndarray:
+def _pixels(picture: Image.Image) -> np.ndarray:
+    """Upright, at the depth that they are stored in."""
     swapped, row_step, column_step = _orientation(picture)
     if _has_deep_colour(picture):
         pixels = _decode_deep_colour(picture.fp)  # type: ignore[attr-defined]
-    elif picture.mode in ("RGB", "F") or picture.mode.startswith("I"):
+    elif picture.mode == "RGB" or _is_deep(picture):
         pixels = np.array(picture)
     else:
         pixels = np.array(picture.convert("RGBA" if picture.has_transparency_data else "RGB"))
-    return _from_array((pixels.swapaxes(0, 1) if swapped else pixels)[::row_step, ::column_step])
+    return (pixels.swapaxes(0, 1) if swapped else pixels)[::row_step, ::column_step]
+
+
+def _is_deep(picture: Image.Image) -> bool:
+    return picture.mode.startswith(("I", "F")) or _has_deep_colour(picture)
 
 
 def _has_deep_colour(picture: Image.Image) -> bool:
@@ -204,23 +261,34 @@ def _decode_deep_colour(file: BinaryIO) -> np.ndarray:
     return pixels[..., 2::-1] if pixels.ndim == 3 else pixels
 
 
-def _from_array(pixels: np.ndarray) -> np.ndarray:
+def _colours(pixels: np.ndarray) -> np.ndarray:
+    """(height, width, 1 or 3), without alpha."""
     if pixels.ndim == 2:
         pixels = pixels[..., None]
     if pixels.ndim != 3 or pixels.shape[2] > 4 or not pixels.size or pixels.dtype.kind not in "buif":
         raise ValueError(f"expected numbers as (height, width, 1 to 4 channels), not {pixels.dtype} {pixels.shape}")
-    colours = _to_bytes(pixels[..., : 3 if pixels.shape[2] >= 3 else 1])
+    colours = pixels[..., : 3 if pixels.shape[2] >= 3 else 1]
+    if colours.dtype != np.uint8 and not 0 <= colours.min() <= float(colours.max()) < 2 ** _SENSOR_BITS[-1]:
+        raise ValueError(f"its values run from {colours.min():g} to {colours.max():g}. Scale them to 0-255")
+    return colours
+
+
+def _to_rgb(pixels: np.ndarray, pixel_scale: float | None = None) -> np.ndarray:
+    colours = _colours(pixels)
+    if _holds_fractions(colours):
+        colours = np.rint(colours.clip(0, 1) * np.float32(255)).astype(np.uint8)
+    elif colours.dtype != np.uint8 and (white := pixel_scale or _own_scale(colours)):
+        colours = (colours * np.float32(256 / (white + 1))).clip(0, 255).astype(np.uint8)
     return np.ascontiguousarray(colours if colours.shape[2] == 3 else colours.repeat(3, axis=2))
 
 
-def _to_bytes(pixels: np.ndarray) -> np.ndarray:
-    """Fractions span 0 to 1; other values span the smallest usual sensor depth that holds them."""
-    if pixels.dtype == np.uint8:
-        return pixels
-    lowest, highest = float(pixels.min()), float(pixels.max())
-    if not 0 <= lowest <= highest < 2 ** _SENSOR_BITS[-1]:
-        raise ValueError(f"its values run from {lowest:g} to {highest:g}. Scale them to 0-255")
-    if pixels.dtype.kind in "bf" and highest < 1.5:  # resampling overshoots 1 a little
-        return np.rint(pixels.clip(0, 1) * np.float32(255)).astype(np.uint8)
-    bits = next(bits for bits in _SENSOR_BITS if highest < 2**bits)
-    return (pixels.astype(np.uint16) >> (bits - 8)).astype(np.uint8)
+def _holds_fractions(colours: np.ndarray) -> bool:
+    return colours.dtype.kind in "bf" and colours.max() < 1.5  # resampling overshoots 1 a little
+
+
+def _own_scale(colours: np.ndarray) -> float | None:
+    """White at the smallest usual sensor depth that holds the brightest 3x3 patch. Stuck pixels and lines fill none."""
+    if colours.dtype == np.uint8 or _holds_fractions(colours):
+        return None
+    brightest = cv2.erode(colours.astype(np.uint16), np.ones((3, 3), np.uint8)).max()
+    return next(2.0**bits - 1 for bits in _SENSOR_BITS if brightest < 2**bits)

@@ -2,11 +2,17 @@
 
 import os
 import unicodedata
-from collections import defaultdict, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Collection, Iterable
 from functools import cached_property
 from pathlib import Path
 
+from utils.wording import counted
+
+HEIC_SUFFIXES = (".heic", ".heif")
+RUN_MARKER = ".yolov5-iou-run"  # an empty file in each run folder
+
+_DEFAULT_PROJECTS = {"train", "val", "detect", "evolve", "compare", "simulate", "hub"}  # in a folder named runs
 _SYSTEM_FOLDERS = {"__MACOSX", "@eaDir", "$RECYCLE.BIN", "System Volume Information"}
 
 
@@ -38,25 +44,56 @@ def is_wanted(name: str, suffixes: Collection[str]) -> bool:
     return not name.startswith(".") and name[name.rfind(".") :].lower() in suffixes
 
 
-def list_files(folder: str | Path, suffixes: Collection[str], *, recursive: bool = True) -> list[str]:
-    """Sorted absolute paths. A broken link is listed, so that reading it reports it."""
+class Skipped(Counter[str]):
+    """How many files and folders a listing left out, by kind. As text: "2 .dng files, 1 run folder"."""
+
+    def add(self, name: str) -> None:
+        suffix = name[len(without_suffix(name)) :].lower()
+        self["hidden file" if name.startswith(".") else f"{suffix or 'other'} file"] += 1
+
+    def __str__(self) -> str:
+        has_heic = any(self[f"{suffix} file"] for suffix in HEIC_SUFFIXES)
+        advice = ". To read HEIC, run in the clone: pip install '.[heic]'" if has_heic else ""
+        return ", ".join(counted(count, kind) for kind, count in self.most_common()) + advice
+
+
+def list_files(
+    folder: str | Path, suffixes: Collection[str], *, recursive: bool = True, skipped: Skipped | None = None
+) -> list[str]:
+    """Sorted absolute paths. All else is counted in `skipped`. A broken link is listed, so that reading reports it.
+
+    Run folders below `folder` are left out, or a command would read the pictures that an earlier one drew.
+    """
+    skipped = Skipped() if skipped is None else skipped
     files = []
     visited = set()
-    pending = deque([absolute(folder)])
+    pending = deque([top := absolute(folder)])
     while pending:
         current = pending.popleft()
         if (real := os.path.realpath(current)) in visited:
             continue
         visited.add(real)
+        if current != top and _is_run_folder(Path(current)):
+            skipped["run folder"] += 1
+            continue
         with os.scandir(current) as entries:
             for entry in sorted(entries, key=lambda entry: entry.name):
                 if not entry.is_dir():
                     if is_wanted(entry.name, suffixes) and (entry.is_file() or not Path(entry).exists()):
                         files.append(entry.path)
-                elif recursive and not entry.name.startswith(".") and entry.name not in _SYSTEM_FOLDERS:
-                    # Links wait until the end, so a folder with two names is listed under its own.
+                    else:
+                        skipped.add(entry.name)
+                elif entry.name.startswith(".") or entry.name in _SYSTEM_FOLDERS:
+                    skipped["hidden folder"] += 1
+                elif recursive:  # links wait until the end, so a folder with two names is listed under its own
                     (pending.append if entry.is_symlink() else pending.appendleft)(entry.path)
     return sorted(files)
+
+
+def _is_run_folder(folder: Path) -> bool:
+    """Runs of YOLOv5 itself have no marker, and are known by their place or their opt.yaml."""
+    in_default_place = folder.parent.name == "runs" and folder.name in _DEFAULT_PROJECTS
+    return in_default_place or (folder / RUN_MARKER).exists() or (folder / "opt.yaml").exists()
 
 
 class FileIndex:

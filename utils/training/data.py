@@ -1,18 +1,25 @@
 """What training reads from disk, loaded once for any number of runs."""
 
-import hashlib
 import os
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Self
+from pathlib import Path
+from typing import Any, Self
 
+from torch import distributed
+
+from utils.console import warn
+from utils.datasets.fingerprint import fingerprint, inventory, lost_images
 from utils.datasets.scan import load_dataset
 from utils.datasets.split import Dataset
 from utils.errors import UserError
-from utils.loading.store import Cache, ImageStore
+from utils.loading.store import ALONE, Cache, ImageStore, Peers
 from utils.options.train import RunSettings
 from utils.training.ranks import ranks_here
+from utils.wording import counted, listed
 
 AUTOMATIC_CACHE_BYTES = 10**9
 
@@ -22,6 +29,7 @@ class TrainingData:
     dataset: Dataset
     cache: Cache | None
     workers: int
+    cache_folder: Path | None = None  # of the disk cache, in place of the user's
     _stores: dict[int, ImageStore] = field(default_factory=dict)
 
     @classmethod
@@ -38,14 +46,13 @@ class TrainingData:
         return cls(dataset, options.cache, min(options.workers, os.cpu_count() or 1))
 
     def images(self, imgsz: int) -> ImageStore:
-        """The training images, decoded by now unless they are not to be kept."""
+        """The training images, decoded by now unless they are not to be kept. All ranks must ask together."""
         if imgsz not in self._stores:
-            store = ImageStore(self.dataset.splits["train"], imgsz)
-            if self.keeps_in_memory(imgsz):
-                store.keep("ram", self.workers)
-            else:
-                automatic = self.cache is None and store.gains_from_scratch(ranks_here())
-                store.keep("scratch" if automatic else self.cache or "none", self.workers)
+            store, peers = ImageStore(self.dataset.splits["train"], imgsz), _peers()
+            cache = "ram" if self.keeps_in_memory(imgsz) else self.cache
+            if cache is None:
+                cache = "scratch" if all(peers.all_gather(store.gains_from_scratch())) else "none"
+            store.keep(cache, self.workers, peers, self.cache_folder)
             self._stores[imgsz] = store
         return self._stores[imgsz]
 
@@ -53,12 +60,59 @@ class TrainingData:
         count = len(self.dataset.splits["train"]) + len(self.dataset.splits["val"])
         return self.cache == "ram" or (self.cache is None and count * imgsz**2 * 3 < AUTOMATIC_CACHE_BYTES)
 
+    @contextmanager
+    def shared(self, imgsz: int) -> Iterator[Self]:
+        """A copy to send to other processes. Images that are kept go into one file, which ends with the block."""
+        store = ImageStore(self.dataset.splits["train"], imgsz)
+        temporary = self.keeps_in_memory(imgsz) or (self.cache is None and store.gains_from_scratch())
+        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+            copy = replace(self, cache=self.cache or "none", _stores={})
+            if temporary:
+                copy = replace(copy, cache="disk", cache_folder=Path(folder))
+            store.keep(copy.cache or "none", self.workers, folder=copy.cache_folder)
+            del store  # Windows cannot delete a file that is mapped
+            yield copy
+
     @cached_property
     def fingerprint(self) -> str:
         """Changes with the classes, the labels and the images' sizes, but not when the dataset moves."""
-        digest = hashlib.sha256(ascii(self.dataset.names).encode())
-        for name in ("train", "val"):
-            split = self.dataset.splits[name]
-            for array in split.sizes, split.starts, split.classes, split.boxes, split.ordinary, split.points:
-                digest.update(array.tobytes())
-        return digest.hexdigest()
+        return fingerprint(self.dataset)
+
+    @cached_property
+    def state(self) -> dict[str, Any]:
+        """What last.pt stores of the data, for `resumed`."""
+        return {"data": self.fingerprint, "images": inventory(self.dataset), "lost": self.dataset.lost}
+
+    def with_overlap(self) -> Self:
+        """With no image left out of train for being in val or test, for work that began with those images."""
+        return replace(self, dataset=self.dataset.with_overlap(), _stores={})
+
+    def resumed(self, state: dict[str, Any], pixel_scale: float | None) -> Self:
+        """The data as the run of this `state` had it. A few images may be gone; any other change is refused."""
+        for data in self, self.with_overlap():
+            lost = [] if data.fingerprint == state["data"] else lost_images(state.get("images", {}), data.dataset)
+            if lost is None:
+                continue
+            if lost:
+                warn(f"going on without {counted(len(lost), 'image')}:\n{listed(lost)}")
+            lost = [*state.get("lost", []), *lost]
+            if not lost and pixel_scale == data.dataset.pixel_scale:
+                return data
+            return replace(data, dataset=replace(data.dataset.with_pixel_scale(pixel_scale), lost=lost), _stores={})
+        raise UserError(
+            f"The classes, images or labels of {self.dataset.description} have changed since this run began. "
+            "To train on the new data, start a new run with its last.pt as --weights"
+        )
+
+
+def _peers() -> Peers:
+    if not distributed.is_available() or not distributed.is_initialized() or "LOCAL_RANK" not in os.environ:
+        return ALONE
+
+    def all_gather(value: Any) -> list[Any]:
+        values = [None] * distributed.get_world_size()
+        distributed.all_gather_object(values, value)
+        return values
+
+    local_rank = int(os.environ["LOCAL_RANK"]) if ranks_here() > 1 else 0
+    return Peers(local_rank, ranks_here(), distributed.get_rank() - local_rank, all_gather)
