@@ -6,26 +6,21 @@ head, whole JPEGs decoded for every sample, and all of a mosaic's canvas.
 
 import sys
 from importlib import import_module
-from typing import Any
 from unittest.mock import patch
 
 
 def turn_off_fast_paths() -> None:
     import torch
 
-    from models.levels import DenseLevel
-    from models.yolo import Detect, Model
+    from models.heads import Head
+    from models.yolo import Model
 
-    run_model, run_head = Model.forward, Detect.forward
-
-    def whole_head(head: Detect, features: list[torch.Tensor], lazy: bool = False) -> Any:
-        output = run_head(head, features)
-        return [DenseLevel(logits) for logits in (output if head.training else output[1])] if lazy else output
+    run_model = Model.forward
 
     replacements = {
         "torch.channels_last": torch.contiguous_format,
         "models.yolo.Model.forward": lambda model, x, lazy=False: run_model(model, x.contiguous(), lazy),
-        "models.yolo.Detect.forward": whole_head,
+        "models.heads.Detect.levels": Head.levels,
         "utils.inference.predictor.CPU_BATCH_PIXELS": sys.maxsize,
         "utils.media.images._REDUCTIONS": {},
         "utils.loading.augment.visible_window": lambda warp, canvas, output: (0, 0, canvas[1], canvas[0]),

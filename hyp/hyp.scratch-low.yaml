@@ -27,6 +27,7 @@ obj: 1.0  # weight of the objectness loss, at 640 pixels
 obj_pw: 1.0  # weight of positives in the objectness loss
 fl_gamma: 0.0  # above 0, the objectness and class losses are focal, with this power
 label_smoothing: 0.0  # class targets move half of this away from 0 and from 1
+assigner: yolov5  # which predictions learn a label: yolov5 or simota
 anchor_t: 4.0  # a label matches the anchors whose sides are within this factor of its own
 # anchors: 3  # fit this many anchors for each level, in place of the model's own
 

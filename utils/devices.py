@@ -17,6 +17,11 @@ def select_device(names: str) -> torch.device:
     return select_devices(names)[0]
 
 
+def memory_format(device: torch.device) -> torch.memory_format:
+    """Channels-last is faster, but on MPS some releases of torch give it wrong batch-norm gradients."""
+    return torch.contiguous_format if device.type == "mps" else torch.channels_last
+
+
 def _device(name: str) -> torch.device:
     if name == "cpu" or (name == "mps" and torch.backends.mps.is_available()):
         return torch.device(name)

@@ -2,8 +2,9 @@
 
 import itertools
 import os
+import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -12,6 +13,12 @@ from platformdirs import user_cache_path
 from utils.errors import UserError
 
 MAX_LIST_BYTES = 512 << 20  # five million paths
+RUN_MARKER = ".yolov5-iou-run"  # a folder with this file holds results, and is no input unless it is named
+RETRY_SECONDS = 0.05, 0.1, 0.2, 0.4, 0.8  # a virus scanner holds a new file for a moment
+
+
+class FileInUse(UserError):  # noqa: N818
+    """Windows cannot replace or delete a file that another program has open."""
 
 
 def user_path(name: str | Path) -> Path:
@@ -34,10 +41,12 @@ def new_run_folder(project: Path, name: str, exist_ok: bool = False) -> Path:
         folder = project / (name if number == 1 else f"{name}{number}")
         folder.parent.mkdir(parents=True, exist_ok=True)
         try:
-            folder.mkdir(exist_ok=exist_ok)
+            folder.mkdir()
+            (folder / RUN_MARKER).touch()  # not in a folder that existed: that may hold the user's own images
             break
         except FileExistsError:
-            continue
+            if exist_ok and folder.is_dir():
+                break
     return folder
 
 
@@ -62,9 +71,20 @@ def replacing(path: Path) -> Iterator[Path]:
         yield partial
         with partial.open("rb+") as file:
             os.fsync(file.fileno())
-        partial.replace(path)
+        when_free(path, lambda: partial.replace(path))
     finally:
         partial.unlink(missing_ok=True)
+
+
+def when_free(path: Path, change: Callable[[], object]) -> None:
+    """Make a `change` to `path`, and try again for a short time while another program holds the file."""
+    for seconds in *RETRY_SECONDS, 0:
+        try:
+            change()
+            return
+        except PermissionError:
+            time.sleep(seconds)
+    raise FileInUse(f"{path} is open in another program, or write-protected")
 
 
 def remove_partial_files(folder: Path) -> None:

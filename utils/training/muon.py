@@ -1,0 +1,102 @@
+"""Muon for convolution kernels (Jordan et al., 2024), scaled as in arXiv 2502.16982, and Adam for all else."""
+
+import math
+from collections import defaultdict
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim.adam import adam
+
+MOMENTUM = 0.9  # Muon's, and Adam's first beta
+ADAM_BETA2 = 0.99
+UPDATE_RMS = 0.2  # about that of Adam's updates, so that the two rates compare
+NEWTON_SCHULZ_STEPS = 5
+NEWTON_SCHULZ_COEFFICIENTS = 3.4445, -4.7750, 2.0315
+
+
+def orthogonalize(matrices: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
+    """(n, rows, columns) with the same singular vectors, and singular values moved to between about 0.7 and 1.2."""
+    if matrices.shape[1] > matrices.shape[2]:
+        return orthogonalize(matrices.mT, dtype).mT
+    a, b, c = NEWTON_SCHULZ_COEFFICIENTS
+    x = (matrices / torch.linalg.vector_norm(matrices, dim=(1, 2), keepdim=True).clamp(min=1e-7)).to(dtype)
+    for _ in range(NEWTON_SCHULZ_STEPS):
+        gram = x @ x.mT
+        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
+    return x
+
+
+class Muon:
+    """Each group has `params` and `lr`. Those with `muon` hold kernels, and the others get Adam.
+
+    Both rules are in one optimizer, so that float16's scaler skips a step for all parameters or none. This is no
+    subclass of `torch.optim.Optimizer`, whose constructor takes over a second to import the compiler.
+    """
+
+    def __init__(self, param_groups: list[dict[str, Any]], dtype: torch.dtype) -> None:
+        self.param_groups, self.dtype = param_groups, dtype
+        self.state = {
+            parameter: _new_state(parameter, group["muon"]) for group in param_groups for parameter in group["params"]
+        }
+
+    @torch.no_grad()
+    def step(self) -> None:
+        for group in self.param_groups:
+            if parameters := [parameter for parameter in group["params"] if parameter.grad is not None]:
+                (self._muon if group["muon"] else self._adam)(parameters, group["lr"])
+
+    def zero_grad(self) -> None:
+        for parameter in self.state:
+            parameter.grad = None
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"state": list(self.state.values())}
+
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        for own, stored in zip(self.state.values(), saved["state"], strict=True):
+            for name, tensor in own.items():
+                tensor.copy_(stored[name])
+
+    def _muon(self, kernels: list[Any], lr: float) -> None:
+        """Kernels of one shape are orthogonalized together, each as an (out channels, rest) matrix."""
+        gradients = [kernel.grad for kernel in kernels]
+        momenta = [self.state[kernel]["momentum"] for kernel in kernels]
+        torch._foreach_lerp_(momenta, gradients, 1 - MOMENTUM)
+        torch._foreach_lerp_(gradients, momenta, MOMENTUM)  # Nesterov
+        by_shape = defaultdict(list)
+        for kernel in kernels:
+            by_shape[kernel.shape].append(kernel)
+        for group in by_shape.values():
+            stacked = torch.stack([kernel.grad.permute(0, 2, 3, 1) for kernel in group])  # as channels-last memory is
+            updates = orthogonalize(matrices := stacked.flatten(2), self.dtype)
+            stacked.copy_(updates.unflatten(2, stacked.shape[2:]))
+            scale = UPDATE_RMS * math.sqrt(max(matrices.shape[1:]))
+            torch._foreach_add_(group, stacked.permute(0, 1, 4, 2, 3).unbind(), alpha=-lr * scale)
+
+    def _adam(self, parameters: list[Any], lr: float) -> None:
+        momenta, squares, steps = (
+            [self.state[parameter][name] for parameter in parameters] for name in ("momentum", "square", "step")
+        )
+        gradients = [parameter.grad for parameter in parameters]
+        settings: dict[str, Any] = {"beta1": MOMENTUM, "beta2": ADAM_BETA2, "eps": 1e-8, "weight_decay": 0}
+        adam(
+            parameters,
+            gradients,
+            momenta,
+            squares,
+            [],
+            steps,
+            lr=lr,
+            fused=True,
+            amsgrad=False,
+            maximize=False,
+            **settings,
+        )
+
+
+def _new_state(parameter: Tensor, is_muon: bool) -> dict[str, Tensor]:
+    state = {"momentum": torch.zeros_like(parameter)}
+    if not is_muon:
+        state |= {"square": torch.zeros_like(parameter), "step": torch.zeros((), device=parameter.device)}
+    return state
