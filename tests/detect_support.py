@@ -47,7 +47,7 @@ def names_in(entry):
 
 
 def files_in(folder):
-    return sorted(file.relative_to(folder).as_posix() for file in folder.rglob("*") if file.is_file())
+    return sorted(file.relative_to(folder).as_posix() for file in folder.rglob("[!.]*") if file.is_file())
 
 
 @contextmanager

@@ -64,26 +64,30 @@ def pycocotools_figures(images, categories, annotations, results):
     return {name: None if value < 0 else value for name, value in zip(FIGURES, judge.stats, strict=False)}
 
 
-def save_detector(path, names=COLOURS, *, sees=(0, 1, 2), side=CELL):
+def save_detector(path, names=COLOURS, *, sees=(0, 1, 2), side=CELL, **facts):
     """A network of one convolution that puts a box of `side` on each cell filled with one of the colours it `sees`.
 
-    A cell whose channel is 255, 200 or 180 gets a confidence of 0.98, 0.63 or 0.31.
+    A cell whose channel is 255, 200 or 180 gets a confidence of 0.98, 0.63 or 0.31. Its second anchor looks
+    half a cell further right and down, where the same cells lie without validation's margin.
     """
     architecture = {
         "nc": len(names),
         "depth_multiple": 1,
         "width_multiple": 1,
-        "anchors": [[side, side]],
-        "backbone": [[-1, 1, "Conv", [8, CELL, CELL, 0]]],
+        "anchors": [[side] * 4],
+        "backbone": [[-1, 1, "Conv", [8, 2 * CELL, CELL, CELL // 2]]],
         "head": [[[0], 1, "Detect", ["nc", "anchors"]]],
     }
     weights = Model(architecture).state_dict()
     kernel, head, bias = (weights[f"model.{key}"].zero_() for key in ("0.conv.weight", "1.m.0.weight", "1.m.0.bias"))
-    bias[4:] = -12
-    for colour in sees:  # a channel's excess over the other two, so that gray gives nothing
-        kernel[colour] = torch.where(torch.arange(3) == colour, 16, -8)[:, None, None] / CELL**2
-        head[4, colour], head[5 + colour, colour] = 1, 2
-    save_checkpoint(Checkpoint(architecture, list(names), weights), path)
+    head, bias = head.view(2, -1, 8), bias.view(2, -1)
+    bias[:, 4:], bias[1, :2] = -12, np.log(3)
+    for anchor, window in enumerate([slice(CELL // 2, -CELL // 2), slice(CELL, None)]):
+        for colour in sees:  # a channel's excess over the other two, so that gray gives nothing
+            channel = 3 * anchor + colour
+            kernel[channel, :, window, window] = torch.where(torch.arange(3) == colour, 16, -8)[:, None, None] / CELL**2
+            head[anchor, 4, channel], head[anchor, 5 + colour, channel] = 1, 2
+    save_checkpoint(Checkpoint(architecture, list(names), weights, **facts), path)
     return path
 
 

@@ -104,7 +104,7 @@ def test_classes(found):
 
 @pytest.mark.parametrize(
     ("imgsz", "canvas", "warning"),
-    [(320, (224, 320), ""), ([128, 320], (128, 224), ""), (150, (128, 160), "--imgsz is 160 160")],
+    [(320, (224, 320), ""), ([128, 320], (128, 224), ""), (150, (128, 160), "--imgsz is 160")],
 )
 def test_imgsz_sets_the_canvas_and_boxes_stay_in_the_image_s_pixels(found, monkeypatch, capsys, imgsz, canvas, warning):
     seen, candidates = [], NetworkRuntime.candidates
@@ -232,9 +232,9 @@ def test_names_from_data_stay_text(run, tmp_path, name, cell, crops):
     assert np.array_equal(pixels(folder / "=사진.png"), expected)
 
 
-def test_data_with_another_class_count_is_refused(run):
-    write_yaml(Path("data.yaml"), {"names": ["cat", "dog"]})
-    with pytest.raises(UserError, match="names 2 classes, but the model has 80"):
+def test_data_with_other_classes_is_refused(run):
+    write_yaml(Path("data.yaml"), {"names": ["cat", "yeti"]})
+    with pytest.raises(UserError, match="yaml lacks 'person'"):
         run("zebra.png", data="data.yaml")
 
 

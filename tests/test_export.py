@@ -27,6 +27,7 @@ from utils.errors import UserError
 from utils.exporting import onnx_nms, workflow
 from utils.inference.backends import import_onnxruntime, openvino_core
 from utils.inference.exported import load_exported
+from utils.inference.runtime import Network
 from utils.yaml_file import write_yaml
 
 pytestmark = pytest.mark.filterwarnings("ignore:`torch.jit")
@@ -168,7 +169,7 @@ def test_a_trace_with_a_size_fixed_in_it_says_so(weights, tmp_path, monkeypatch,
 def test_batch_size_and_imgsz_shape_the_input(weights, tmp_path, kind, capsys):
     file = load_exported(exported(weights, tmp_path, kind, batch_size=3, imgsz=[30, 48]), CPU)
     assert (file.batch_size, file.input_size) == (3, (32, 48))
-    assert "The input is 32 by 48" in capsys.readouterr().err
+    assert "--imgsz is 32 48" in capsys.readouterr().err
 
 
 def test_half_stores_float16(model, weights, static, tmp_path):
@@ -222,7 +223,7 @@ def test_every_block_exports(tmp_path, dynamic):
 def test_data_replaces_the_names(weights, tmp_path):
     write_yaml(tmp_path / "two.yaml", {"val": "images", "names": ["a", "b"]})
     assert load_exported(exported(weights, tmp_path, data=tmp_path / "two.yaml"), CPU).names == ["a", "b"]
-    with pytest.raises(UserError, match="names 80 classes, but the model has 2"):
+    with pytest.raises(UserError, match="The classes differ"):
         exported(weights, tmp_path, data="coco128.yaml")
 
 
@@ -230,7 +231,7 @@ def test_data_replaces_the_names(weights, tmp_path):
 def test_a_wrong_export_fails_and_leaves_no_file(weights, tmp_path, monkeypatch, kind, half):
     ending, write = workflow._FORMATS[kind]
     other = lively_model(two_levels(), NAMES, seed=1)
-    monkeypatch.setitem(workflow._FORMATS, kind, (ending, lambda model, *rest: write(other, *rest)))
+    monkeypatch.setitem(workflow._FORMATS, kind, (ending, lambda network, *rest: write(Network(other), *rest)))
     with pytest.raises(UserError, match=f"The {kind} export of .* failed .*its output differs"):
         exported(weights, tmp_path, kind, half=half)
     assert not list(tmp_path.iterdir())

@@ -12,6 +12,7 @@ from utils.checkpoints.loading import build_model, load_checkpoint
 from utils.errors import UserError
 from utils.inference.nms import NmsSettings
 from utils.inference.predictor import Predictor
+from utils.inference.preprocessing import Preprocessing
 from utils.inference.runtime import Candidates, Ensemble, NetworkRuntime, _prepare, load_runtime
 from utils.media.images import read_image
 
@@ -47,6 +48,7 @@ class BrightPatchRuntime:
     """Finds the white rectangle on each canvas."""
 
     names, stride, device = ["patch"], 32, CPU
+    preprocessing = Preprocessing()
 
     def __init__(self, input_size=None, batch_size=None):
         self.input_size, self.batch_size, self.shapes = input_size, batch_size, []

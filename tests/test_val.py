@@ -48,7 +48,7 @@ def detections(folder, **options):
 def table(output):
     lines = output.splitlines()
     start = next(number for number, line in enumerate(lines) if line.startswith("Class"))
-    return [line.split() for line in itertools.takewhile(lambda line: "Milliseconds" not in line, lines[start:])]
+    return [line.split() for line in itertools.takewhile(lambda line: "P and R" not in line, lines[start:])]
 
 
 def files_in(folder):
@@ -66,7 +66,7 @@ def test_the_command_prints_the_table_and_fills_the_run_folder(options, tmp_path
         ["blue", "3", "1", "1.000", "1.000", "1.000", "1.000", "1.000"],
     ]
     assert result.stderr == ""
-    assert files_in(tmp_path / "runs/val/exp") == PICTURES | {"metrics.json"}
+    assert files_in(tmp_path / "runs/val/exp") == PICTURES | {"metrics.json", "confusion_matrix.csv"}
     for name in PICTURES:
         assert np.asarray(Image.open(tmp_path / "runs/val/exp" / name)).std() > 10
 
@@ -151,7 +151,7 @@ def test_batch_size_and_workers_change_no_result(options, out, monkeypatch, batc
         "utils.evaluation.workflow.ImageReader", lambda *given: readers.append(given[1]) or ImageReader(*given)
     )
     assert validate_in(out, **options, batch_size=batch_size, workers=workers)["map"] == pytest.approx((2 + HALF) / 3)
-    assert (sizes, readers) == (batches, [workers])
+    assert (sizes, readers) == (batches * 2, [workers])
 
 
 @pytest.mark.parametrize(("verbose", "rows"), [(False, ["all"]), (True, ["all", "c0", "c1", "c2"])])
@@ -211,9 +211,9 @@ def test_max_det_keeps_the_best_of_each_image(options, out, capsys):
 
 
 def test_limits_rise_for_400_objects_in_an_image(options, out, tmp_path, capsys):
-    write_scene(tmp_path, "crowded/a", [(0, *divmod(index, 20)) for index in range(400)], side=168)
+    write_scene(tmp_path, "crowded/a", [(0, 2 * (index // 20), 2 * (index % 20)) for index in range(400)], side=328)
     describe(tmp_path, val="images/crowded")
-    metrics = validate_in(out, **options | {"imgsz": 168})
+    metrics = validate_in(out, **options | {"imgsz": 328})
     assert (metrics["labels"], metrics["recall"], metrics["map"]) == pytest.approx((400, 1, 1))
     assert "An image has 400 objects, so NMS keeps up to 800" in capsys.readouterr().out
 
@@ -227,7 +227,7 @@ def test_nms(options, out, tmp_path, flags, kept):
     write_scene(tmp_path, "pair/a", [(0, 3, 3), (0, 4, 3, 200)])
     describe(tmp_path, val="images/pair")
     save_detector(options["weights"], side=40)
-    assert len(detections(out, **options, **flags)) == kept
+    assert len(detections(out, **options, **flags, conf_thres=0.1)) == kept
 
 
 def test_augment_adds_the_detections_of_smaller_views(out, yolov5n, shared, tmp_path):
@@ -311,17 +311,11 @@ def test_save_txt_never_replaces_a_datasets_labels(options, tmp_path):
     assert files_in(tmp_path / "labels") == {"val/a.txt", "val/b.txt", "val/empty.txt"}
 
 
-def test_weights_with_another_class_count_are_refused(options, out, tmp_path):
+def test_weights_with_other_classes_are_refused(options, out, tmp_path):
     describe(tmp_path, names=list("abcde"))
-    with pytest.raises(UserError, match=r"nc is 3 in .*colours\.pt, and 'names' or 'nc' give 5 in .*data\.yaml"):
+    with pytest.raises(UserError, match=r"the weights lack 'a', .* and .*data\.yaml lacks 'red', "):
         validate_in(out, **options)
     assert not out.exists()
-
-
-def test_names_in_another_order_are_pointed_out(options, out, tmp_path, capsys):
-    describe(tmp_path, names=["green", "red", "blue"])
-    validate_in(out, **options)
-    assert "0 is 'red' in the weights but 'green' in the data" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

@@ -1,49 +1,61 @@
 """The Python API: a loaded model that takes images as they come, and returns their detections."""
 
-from collections.abc import Collection, Sequence
+import time
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path, PurePath
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Self
 
 import numpy as np
 import torch
 from PIL import Image
-from pydantic import Field, NonNegativeInt, PositiveInt
+from pydantic import NonNegativeInt, PositiveInt
 
 from models.yolo import Model
 from utils.console import say, silence
 from utils.detection.detections import Detections
-from utils.detection.results import Results
+from utils.detection.results import Names, Results
 from utils.devices import select_device
 from utils.errors import UserError
 from utils.files import user_path
 from utils.inference.nms import NmsSettings
 from utils.inference.predictor import Predictor
-from utils.inference.runtime import Runtime, make_runtime, open_weights
+from utils.inference.preprocessing import size_text
+from utils.inference.runtime import Network, NetworkRuntime, Runtime, make_runtime, open_weights
 from utils.media.frames import MAX_IMAGE_DOWNLOAD
 from utils.media.images import read_image, to_rgb
 from utils.media.names import safe_name, unique_names
 from utils.media.urls import fetched, file_name, is_url, public_part
-from utils.options.base import Fraction, OneOrMore, Options, Side
+from utils.options.base import Fraction, OneOrMore, Options
+from utils.options.inference import NmsKind, Sides
+from utils.plugins import load_plugins
+from utils.wording import counted
 
 Device = str | int | torch.device | None
 ImageLike = str | Path | np.ndarray | Image.Image
+Files = str | Path | Sequence[str | Path]
 
 
 def load(
-    weights: str | Path | Sequence[str | Path] = "yolov5s.pt",
+    weights: Files = "yolov5s.pt",
     *,
     device: Device = None,
     half: bool = False,
     dnn: bool = False,
     verbose: bool = True,
+    plugin: Files = (),
 ) -> "Detector":
-    """A detector from a checkpoint, a stock name such as `yolov5n.pt`, or an exported model. A list is an ensemble."""
+    """A detector from a checkpoint, a stock name such as `yolov5n.pt`, or an exported model. A list is an ensemble.
+
+    `plugin` names the Python files that register the model's own blocks.
+    """
+    load_plugins(plugin)
     names = [weights] if isinstance(weights, str | Path) else list(weights)
     if not names:
         raise UserError("load() needs weights, such as 'yolov5s.pt'")
     with silence(not verbose):
         detector = Detector([open_weights(name) for name in names], device, half=half, dnn=dnn)
-        say(f"Loaded {', '.join(map(str, names))}: {len(detector.names)} classes, on {detector.device}")
+        classes, size = counted(len(detector.names), "class"), size_text(detector.imgsz)
+        say(f"Loaded {', '.join(map(str, names))}: {classes}, image size {size}, on {detector.device}")
     return detector
 
 
@@ -60,8 +72,8 @@ class _Thresholds(Options):
     classes: Annotated[list[NonNegativeInt], OneOrMore] | None
     agnostic: bool
     multi_label: bool
-    nms: Literal["iou", "diou"]
-    size: Annotated[list[Side], OneOrMore, Field(min_length=1, max_length=2)]
+    nms: NmsKind
+    size: Sides
 
 
 class Detector:
@@ -75,33 +87,63 @@ class Detector:
     classes: Collection[int] | int | None = None
     agnostic: bool = False
     multi_label: bool = False
-    nms: Literal["iou", "diou"] = "iou"
+    nms: NmsKind = "iou"
 
     def __init__(
-        self, models: Sequence[Model | Path], device: Device = None, *, half: bool = False, dnn: bool = False
+        self, models: Sequence[Network | Path], device: Device = None, *, half: bool = False, dnn: bool = False
     ) -> None:
         self._models, self._half, self._dnn = models, half, dnn
         self.to(device)
-        self.names, self.stride = list(self._runtime().names), self._runtime().stride
+        runtime = self._runtime()
+        self.names: Sequence[str] = Names(runtime.names)
+        self.stride, self.imgsz = runtime.stride, runtime.preprocessing.size(None, runtime.stride, runtime.input_size)
 
     def __call__(
-        self, images: ImageLike | Sequence[ImageLike], size: int | tuple[int, int] = 640, augment: bool = False
+        self, images: ImageLike | Sequence[ImageLike], size: int | tuple[int, int] | None = None, augment: bool = False
     ) -> Results:
-        """Images are paths, URLs, PIL images or RGB arrays. Each is fitted within `size`, or (height, width)."""
-        values = {name: getattr(self, name) for name in _Thresholds.model_fields.keys() - {"size"}}
+        """Images are paths, URLs, PIL images or RGB arrays.
+
+        Each is fitted within `size`, one number or (height, width). The default is `imgsz`, the training size.
+        """
+        values = {
+            name: getattr(self, name) for name in _Thresholds.model_fields.keys() - {"size", *Options.model_fields}
+        }
         if isinstance(self.classes, set | range | np.ndarray | torch.Tensor):
             values["classes"] = list(self.classes) if isinstance(self.classes, set | range) else self.classes.tolist()
-        if len(self.names) != len(self._runtime(augment).names):
-            raise UserError(f"The model has {len(self._runtime().names)} classes, but names has {len(self.names)}")
-        chosen = _Thresholds.from_keywords(values | {"size": size})
+        runtime, names = self._runtime(augment), Names(self.names)
+        if len(names) != len(runtime.names):
+            raise UserError(f"The model has {counted(len(runtime.names), 'class')}, but names has {len(names)}")
+        chosen = _Thresholds.from_keywords(values | {"size": self.imgsz if size is None else size})
         settings = NmsSettings(kind=chosen.nms, **chosen.model_dump(exclude={"size", "nms"}))
-        predictor = Predictor(self._runtime(augment), settings, (chosen.size[0], chosen.size[-1]))
+        predictor = Predictor(runtime, settings, chosen.size)
 
-        given = list(images) if isinstance(images, list | tuple) else [images]
-        pixels = [_read(image) for image in given]
-        found = [Detections(image, rows, self.names) for image, rows in zip(pixels, predictor(pixels), strict=True)]
+        given, start = list(images) if isinstance(images, list | tuple) else [images], time.perf_counter()
+        pixels = [_read(image, runtime.preprocessing.pixel_scale) for image in given]
+        found = [Detections(image, rows, names) for image, rows in zip(pixels, predictor(pixels), strict=True)]
+        inference, nms = predictor.seconds.inference, predictor.seconds.nms
+        seconds = time.perf_counter() - start - inference - nms, inference, nms
+        predictor.report_cap("max_det")
+
         files = unique_names(PurePath(f"{_stem(image) or f'image{index}'}.jpg") for index, image in enumerate(given))
-        return Results(found, list(map(str, files)), self.names, [path for path in map(_path, given) if path])
+        canvas = np.max([(0, 0), *(predictor.letterbox(image.shape[:2]).padded for image in pixels)], 0).tolist()
+        return Results(
+            found,
+            list(map(str, files)),
+            names,
+            [path for path in map(_path, given) if path],
+            times=tuple(1000 * part / max(len(given), 1) for part in seconds),
+            shape=(len(given), 3, *canvas),
+        )
+
+    @property
+    def model(self) -> Model:
+        """The network that runs: fused, on `device`, and for inference only."""
+        if not isinstance(runtime := self._runtime(), NetworkRuntime):
+            raise AttributeError("An exported model or an ensemble has no single network")
+        return runtime.network
+
+    def parameters(self) -> Iterator[torch.nn.Parameter]:
+        return self.model.parameters()
 
     def to(self, device: Device) -> Self:
         self.device = as_device(device)
@@ -118,6 +160,10 @@ class Detector:
         self._half = True
         return self.to(self.device)
 
+    def float(self) -> Self:
+        self._half = False
+        return self.to(self.device)
+
     def eval(self) -> Self:
         """A detector is never in training mode."""
         return self
@@ -129,14 +175,14 @@ class Detector:
         return self._runtimes[augment]
 
 
-def _read(image: Any) -> np.ndarray:
+def _read(image: Any, pixel_scale: float | None) -> np.ndarray:
     if isinstance(image, np.ndarray | Image.Image):
-        return to_rgb(image)
+        return to_rgb(image, pixel_scale)
     if path := _path(image):
-        return read_image(path)
+        return read_image(path, pixel_scale=pixel_scale)
     if isinstance(image, str) and image.lower().startswith("http"):
         with fetched(image, public_part(image), MAX_IMAGE_DOWNLOAD) as path:
-            return read_image(path)
+            return read_image(path, pixel_scale=pixel_scale)
     raise UserError(f"Pass a path, an HTTP URL, a PIL image or a NumPy array. This {type(image).__name__} is none")
 
 

@@ -67,6 +67,13 @@ class Detections:
             write_image(fresh_file(folder / safe_name(self.names[index]) / f"{stem}_{number}.jpg"), crop)
 
 
+def write_label_file(path: Path, rows: np.ndarray, size: tuple[int, int], *, with_confidence: bool) -> None:
+    """(n, 6) detections in an image of `size`, as class and normalised xywh. No detections give no file."""
+    if len(rows):
+        table = np.column_stack([rows[:, 5], xyxy2xywh(rows[:, :4]) / box_scale(size), rows[:, 4]])
+        np.savetxt(fresh_file(path), table[:, : 5 + with_confidence], "%g")
+
+
 def fresh_file(path: Path) -> Path:
     """Make way for a new file. An old one is removed, not written into, in case it is a link to something else."""
     path.parent.mkdir(parents=True, exist_ok=True)

@@ -23,8 +23,9 @@ class FeatureRecorder:
         for index, layer in enumerate(runtime.network.model[:-1]):
             layer.register_forward_hook(partial(self._record, f"stage{index}_{type(layer).__name__}_features"))
 
-    def _record(self, name: str, layer: nn.Module, inputs: object, output: Tensor) -> None:
-        if name not in self._features:  # the later passes of --augment are left out
+    def _record(self, name: str, layer: nn.Module, inputs: object, output: object) -> None:
+        # A library's backbone gives several maps, which later rows pick. The later passes of --augment are left out.
+        if isinstance(output, Tensor) and name not in self._features:
             self._features[name] = output[0].float().cpu().numpy().copy()
 
     def save(self, folder: Path) -> None:

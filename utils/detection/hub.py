@@ -7,14 +7,19 @@ from models.yolo import Model
 from utils.checkpoints.loading import build_model, load_checkpoint
 from utils.checkpoints.transfer import transfer_weights
 from utils.console import say, silence
-from utils.detection.api import Detector, Device, as_device, load
+from utils.detection.api import Detector, Device, Files, as_device, load
 from utils.errors import UserError
+from utils.inference.runtime import Network
+from utils.plugins import load_plugins
 
 STOCK_CHANNELS, STOCK_CLASSES = 3, 80
 
 
-def custom(path: str | Path, autoshape: bool = True, _verbose: bool = True, device: Device = None) -> Detector | Model:
+def custom(
+    path: str | Path, autoshape: bool = True, _verbose: bool = True, device: Device = None, plugin: Files = ()
+) -> Detector | Model:
     """A Detector from a checkpoint or an exported model. Without `autoshape`, the checkpoint's bare network."""
+    load_plugins(plugin)
     if autoshape:
         return load(path, device=device, verbose=_verbose)
     with silence(not _verbose):
@@ -31,8 +36,10 @@ def stock(name: str) -> Callable[..., Detector | Model]:
         autoshape: bool = True,
         _verbose: bool = True,
         device: Device = None,
+        plugin: Files = (),
     ) -> Detector | Model:
         """A Detector, or without `autoshape` the bare network. `pretrained` takes the COCO weights that fit."""
+        load_plugins(plugin)
         if pretrained and (channels, classes) == (STOCK_CHANNELS, STOCK_CLASSES):
             return custom(f"{name}.pt", autoshape, _verbose, device)
         if autoshape and channels != STOCK_CHANNELS:
@@ -41,7 +48,7 @@ def stock(name: str) -> Callable[..., Detector | Model]:
         if pretrained:
             with silence(not _verbose):
                 say(transfer_weights(model, load_checkpoint(f"{name}.pt"), keep_anchors=True))
-        return Detector([model], device) if autoshape else model.to(as_device(device))
+        return Detector([Network(model)], device) if autoshape else model.to(as_device(device))
 
     create.__name__ = create.__qualname__ = name
     return create

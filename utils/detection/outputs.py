@@ -9,7 +9,7 @@ from typing import Self, TextIO
 
 import numpy as np
 
-from utils.detection.detections import CORNER_COLUMNS, SCORE_COLUMNS, Detections, fresh_file
+from utils.detection.detections import CORNER_COLUMNS, SCORE_COLUMNS, Detections, fresh_file, write_label_file
 from utils.errors import UserError
 from utils.media.images import write_image
 from utils.media.names import without_number
@@ -60,8 +60,9 @@ class Outputs:
     def write(self, frame: Frame, found: Detections) -> None:
         if not self.options.nosave:
             self._write_picture(frame, self.picture(found))
-        if self._saves_labels and len(found.rows):
-            self._write_labels(frame, found)
+        if self._saves_labels:
+            path = self.folder / "labels" / f"{frame.stem}.txt"
+            write_label_file(path, found.rows, frame.image.shape[:2], with_confidence=self.options.save_conf)
         if self.options.save_crop:
             found.save_crops(self.folder / "crops", frame.stem)
         if self._json:
@@ -86,12 +87,6 @@ class Outputs:
                 self._close_videos()
             self._videos[source] = VideoWriter(fresh_file(self.folder / source.name), frame, self.options.vid_stride)
         self._videos[source].write(picture, frame.number)
-
-    def _write_labels(self, frame: Frame, found: Detections) -> None:
-        rows = found.table(centred=True, normalised=True)[
-            :, [5, 0, 1, 2, 3, 4] if self.options.save_conf else [5, 0, 1, 2, 3]
-        ]
-        np.savetxt(fresh_file(self.folder / "labels" / f"{frame.stem}.txt"), rows, "%g")
 
     def _remove_earlier_results(self, sources: Sequence[Source]) -> None:
         """A frame in which nothing is found this time must not keep the labels and crops of an earlier run."""

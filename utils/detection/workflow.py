@@ -12,11 +12,12 @@ from utils.detection.outputs import Outputs, protect_sources
 from utils.devices import select_device
 from utils.errors import UserError
 from utils.files import new_run_folder
+from utils.inference.classes import map_classes
 from utils.inference.nms import NmsSettings
 from utils.inference.predictor import Predictor
 from utils.inference.runtime import load_runtime
 from utils.media.background import RunBehind
-from utils.media.frames import BATCH_FRAMES, read_batches
+from utils.media.frames import BATCH_FRAMES, FrameReader
 from utils.media.sources import find_sources
 from utils.media.video import Frame
 from utils.options.detect import DetectOptions
@@ -43,16 +44,16 @@ def detect(options: DetectOptions) -> Path:
 
             viewer = stack.enter_context(Viewer())
         predictor = _predictor(options)
-        names = _class_names(options.data, predictor.runtime.names)
         recorder = FeatureRecorder(predictor.runtime) if options.visualize else None
 
         folder = new_run_folder(options.project, options.name, options.exist_ok)
         outputs = stack.enter_context(Outputs(folder, sources, options))
         writer = stack.enter_context(RunBehind(BATCH_FRAMES))
-        batches = stack.enter_context(closing(read_batches(sources, options.vid_stride, report)))
+        reader = FrameReader(options.vid_stride, predictor.runtime.preprocessing.pixel_scale, report)
+        batches = stack.enter_context(closing(reader.batches(sources)))
         count = 0
         try:
-            for frame, found in _predict(predictor, batches, names, one_by_one=bool(recorder or viewer)):
+            for frame, found in _predict(predictor, batches, one_by_one=bool(recorder or viewer)):
                 writer.submit(partial(outputs.write, frame, found))
                 count += 1
                 title = frame.source.shown + ("" if frame.number is None else f" frame {frame.number}")
@@ -67,6 +68,9 @@ def detect(options: DetectOptions) -> Path:
         except KeyboardInterrupt:
             raise KeyboardInterrupt(f"The results so far are in {folder}") from None
 
+    if reader.multipage:
+        warn(f"Only the first page was read of {counted(reader.multipage, 'image')} with several pages")
+    predictor.report_cap("--max-det")
     if count:
         network, nms = (1000 * spent / count for spent in (predictor.seconds.inference, predictor.seconds.nms))
         say(f"Speed: {network:.1f} ms inference and {nms:.1f} ms NMS an image. Results are in {folder}")
@@ -86,26 +90,19 @@ def _predictor(options: DetectOptions) -> Predictor:
         agnostic=options.agnostic_nms,
         kind=options.nms,
     )
-    asked = options.imgsz[0], options.imgsz[-1]
-    predictor = Predictor(runtime, settings, asked)
-    if predictor.imgsz != asked and "imgsz" in options.model_fields_set:
-        reason = "was exported for one size" if runtime.input_size else f"takes multiples of {runtime.stride}"
-        warn(f"The model {reason}, so --imgsz is {predictor.imgsz[0]} {predictor.imgsz[1]}")
-    return predictor
+    classes = None
+    if options.data:
+        from utils.datasets.description import read_names
 
-
-def _class_names(data: str, own: list[str]) -> list[str]:
-    if not data:
-        return own
-    from utils.datasets.description import read_names
-
-    return read_names(data, replacing=own)
+        classes = map_classes(runtime.names, read_names(options.data), options.data)
+    size = runtime.preprocessing.announce_size(options.imgsz, runtime.stride, runtime.input_size)
+    return Predictor(runtime, settings, size, classes=classes)
 
 
 def _predict(
-    predictor: Predictor, batches: Iterable[list[Frame]], names: list[str], one_by_one: bool
+    predictor: Predictor, batches: Iterable[list[Frame]], one_by_one: bool
 ) -> Iterator[tuple[Frame, Detections]]:
     for batch in batches:
         for frames in [[frame] for frame in batch] if one_by_one else [batch]:
             for frame, rows in zip(frames, predictor([frame.image for frame in frames]), strict=True):
-                yield frame, Detections(frame.image, rows, names)
+                yield frame, Detections(frame.image, rows, predictor.names)

@@ -1,61 +1,71 @@
 """Matching detections to labels by COCO's rule. This is the one place that talks to the evaluator, hotcoco."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
-from hotcoco import COCO, COCOeval
+from hotcoco import COCO, COCOeval, Params, StreamingEval
 from hotcoco.primitives import bbox_iou
 
 from utils.datasets.split import Split
+from utils.evaluation.curves import JudgedDetections
 
 MATCH_IOU = 0.5  # the lowest of COCO's ten thresholds; precision, recall and their curves are taken there
-CONFUSION_CONF, CONFUSION_IOU = 0.25, 0.45
-PORTION = 100_000  # boxes that the evaluator gets at once, since it takes a kilobyte for each
+CONFUSION_IOU = 0.45
+PORTION = 100_000  # kilobytes that the evaluator may take at once: one for each box, and one for 128 pairs of boxes
 _LABEL = np.dtype([("image", "i8"), ("class", "i8"), ("box", "f8", 4), ("area", "f8"), ("crowd", "?")])
 _IGNORED_AREA = -1.0  # outside every size range, so COCO's rule ignores the object and a detection that matches it
 
 
-@dataclass(frozen=True)
-class Matches:
-    """What became of the n detections that count: those neither past the limit nor on an ignored region."""
+def interpolated_precision(split: Split, detections: Sequence[np.ndarray], nc: int, limit: int) -> np.ndarray:
+    """(10 IoUs, 101 recalls, nc, 4 sizes: all, small, medium, large), with NaN where there are no labels.
 
-    classes: np.ndarray  # (n,)
-    confidences: np.ndarray  # (n,)
-    correct: np.ndarray  # (n,) bool, at MATCH_IOU
-    precision: np.ndarray  # (10 IoUs, 101 recalls, nc, 4 sizes: all, small, medium, large); NaN without labels
-    confusion: np.ndarray  # (nc + 1, nc + 1) counts, true class by predicted class; the last of each is background
+    `detections` are each image's (n, 6) xyxy pixels, confidence and class; the `limit` best of a class count.
+    """
+    params = Params()
+    params.max_dets = [limit]
+    stream = StreamingEval(_categories(nc), params=params)  # it keeps a few bytes for each detection
+    for images, _, labels, results in _portions(split, detections):
+        records = [
+            {"id": number, "image_id": image, "category_id": index, "bbox": box, "area": area, "iscrowd": crowd}
+            for number, (image, index, box, area, crowd) in enumerate(
+                zip(*(labels[field].tolist() for field in ("image", "class", "box", "area", "crowd")), strict=True), 1
+            )
+        ]
+        stream.update([{"id": image} for image in images], records, results)
+    evaluator = stream.finalize()
+    evaluator.accumulate()
+    assert evaluator.eval is not None
+    precision = evaluator.eval["precision"][..., 0]
+    return np.where(precision < 0, np.nan, precision)
 
 
-def match(split: Split, detections: Sequence[np.ndarray], nc: int, limit: int) -> Matches:
-    """`detections` are each image's (n, 6) xyxy pixels, confidence and class; the `limit` best of a class count."""
-    results, labels = _results(detections), _labels(split)
-    repeated = labels.repeat(_copies(split, labels["box"], detections))
+def judge(
+    split: Split, detections: Sequence[np.ndarray], nc: int, limit: int, confusion_conf: float
+) -> tuple[JudgedDetections, np.ndarray]:
+    """Which detections are right, and the confusion matrix of those above `confusion_conf`.
 
-    precision = []
-    counted, correct = np.zeros((2, len(results)), bool)
-    for classes, rows, objects in _portions(results[:, 6], repeated["class"], nc):
-        evaluator = _evaluator(repeated[objects], results[rows], classes)
-        evaluator.params.max_dets = [limit]
+    The matrix is (nc + 1, nc + 1) counts, true class by predicted class; the last of each is background.
+    """
+    tables, confusion = [], np.zeros((nc + 1, nc + 1), np.int64)
+    for images, ordinary, labels, results in _portions(split, detections):
+        evaluator = _evaluator(images, labels, results, nc)
+        params = evaluator.params
+        params.max_dets, params.iou_thrs = [limit], [MATCH_IOU]
+        params.area_rng, params.area_rng_lbl = params.area_rng[:1], params.area_rng_lbl[:1]  # all sizes
         evaluator.evaluate()
-        evaluator.accumulate()
-        assert evaluator.eval is not None
-        precision.append(evaluator.eval["precision"][..., 0])
         status = evaluator.image_diagnostics(MATCH_IOU, score_thr=np.inf)["dt_status"]  # by row number, from 1
-        judged = rows[np.fromiter(status, np.int64, len(status)) - 1]
-        counted[judged], correct[judged] = True, [word == "tp" for word in status.values()]
+        counted = np.fromiter(status, np.int64, len(status)) - 1
+        tables.append(np.column_stack([results[counted, 5:], [word == "tp" for word in status.values()]]))
 
-    confident = np.flatnonzero(results[:, 5] >= CONFUSION_CONF)
-    forgiven = ~counted[confident] & (_ranks(results[confident], nc) < limit)  # on an ignored region
-    by_class = np.concatenate(precision, 2)
-    return Matches(
-        classes=results[counted, 6].astype(int),
-        confidences=results[counted, 5],
-        correct=correct[counted],
-        precision=np.where(by_class < 0, np.nan, by_class),
-        confusion=_confusion(labels[split.ordinary], results[confident[~forgiven]], len(split), nc),
-    )
+        forgiven = _ranks(results, nc) < limit  # within the limit and yet not counted, so on an ignored region
+        forgiven[counted] = False
+        confident = results[~forgiven & (results[:, 5] > np.float32(confusion_conf))]
+        matrix = _evaluator(images, ordinary, confident, nc).confusion_matrix(CONFUSION_IOU, max_det=len(confident))
+        confusion += matrix["matrix"].astype(np.int64)
+    confidences, classes, correct = np.concatenate(tables).T
+    return JudgedDetections(classes.astype(int), confidences, correct.astype(bool)), confusion
 
 
 def coco_boxes(corners: np.ndarray) -> np.ndarray:
@@ -64,11 +74,20 @@ def coco_boxes(corners: np.ndarray) -> np.ndarray:
     return np.hstack([corners[:, :2], corners[:, 2:] - corners[:, :2]])
 
 
-def _results(detections: Sequence[np.ndarray]) -> np.ndarray:
-    """(n, 7) image, COCO box, confidence and class."""
-    found = np.concatenate([np.zeros((0, 6), np.float32), *detections])
-    images = np.repeat(np.arange(len(detections)), [len(rows) for rows in detections])
-    return np.column_stack([images, coco_boxes(found[:, :4]), found[:, 4:]])
+def _portions(
+    split: Split, detections: Sequence[np.ndarray]
+) -> Iterator[tuple[range, np.ndarray, np.ndarray, np.ndarray]]:
+    """Ranges of images that take about `PORTION`, with their ordinary labels, all their labels, and their results."""
+    labels, ordinary = _labels(split), split.ordinary
+    copies = _copies(split, labels["box"], detections)
+    found, objects = np.array([len(rows) for rows in detections], np.int64), np.diff(split.starts)
+    portion_of_image = (found + objects + found * objects // 128).cumsum() // PORTION
+    for first, end in pairwise([0, *(np.flatnonzero(np.diff(portion_of_image)) + 1).tolist(), len(split)]):
+        rows = slice(split.starts[first], split.starts[end])
+        table = np.concatenate(detections[first:end])
+        images = np.repeat(np.arange(first, end), found[first:end])
+        results = np.column_stack([images, coco_boxes(table[:, :4]), table[:, 4:]])  # as COCO's result rows
+        yield range(first, end), labels[rows][ordinary[rows]], labels[rows].repeat(copies[rows]), results
 
 
 def _labels(split: Split) -> np.ndarray:
@@ -104,31 +123,15 @@ def _copies(split: Split, boxes: np.ndarray, detections: Sequence[np.ndarray]) -
     return copies
 
 
-def _confusion(labels: np.ndarray, results: np.ndarray, images: int, nc: int) -> np.ndarray:
-    counts = np.zeros((nc + 1, nc + 1), np.int64)
-    for _, rows, objects in _portions(results[:, 0], labels["image"], images):
-        evaluator = _evaluator(labels[objects], results[rows], range(nc))
-        counts += evaluator.confusion_matrix(CONFUSION_IOU, max_det=len(rows))["matrix"].astype(np.int64)
-    return counts
+def _categories(nc: int) -> list[dict[str, Any]]:
+    return [{"id": index, "name": str(index)} for index in range(nc)]
 
 
-def _portions(
-    result_keys: np.ndarray, label_keys: np.ndarray, count: int
-) -> Iterator[tuple[range, np.ndarray, np.ndarray]]:
-    """Cut the keys, classes or images, into ranges of about `PORTION` boxes, with their results' and labels' rows."""
-    keys = np.concatenate([result_keys, label_keys]).astype(np.int64)
-    order = keys.argsort(kind="stable")  # the order of rows breaks ties in confidence
-    keys = keys[order]
-    for first, end in pairwise(sorted({0, *keys[PORTION::PORTION].tolist(), count})):
-        rows = order[slice(*keys.searchsorted([first, end]))]
-        yield range(first, end), rows[rows < len(result_keys)], rows[rows >= len(result_keys)] - len(result_keys)
-
-
-def _evaluator(labels: np.ndarray, results: np.ndarray, classes: range) -> COCOeval:
+def _evaluator(images: range, labels: np.ndarray, results: np.ndarray, nc: int) -> COCOeval:
     """Images and classes go by their index."""
     truth = COCO.from_arrays(
-        [{"id": image} for image in np.union1d(labels["image"], results[:, 0].astype(np.int64)).tolist()],
-        [{"id": index, "name": str(index)} for index in classes],
+        [{"id": image} for image in images],
+        _categories(nc),
         *(labels[field].copy() for field in ("image", "class", "box")),
         area=labels["area"].copy(),
         iscrowd=labels["crowd"].copy(),

@@ -9,7 +9,9 @@ from typing import NamedTuple
 import numpy as np
 
 from utils.boxes import box_scale
-from utils.console import say
+from utils.console import say, warn
+from utils.datasets.split import OVERLAP_NOTE
+from utils.evaluation.matching import CONFUSION_IOU, MATCH_IOU
 from utils.evaluation.scoring import ClassMetrics, Metrics
 from utils.evaluation.validation import Triple, Validation, Validator
 from utils.files import replacing
@@ -20,7 +22,14 @@ from utils.reports.validation_plots import plot_confusion, plot_curves, plot_siz
 
 HEADER = ("Class", "Images", "Labels", "P", "R", "mAP@.5", "mAP@.5:.95", "mAP@.75")
 SERIES_HEADER = ("weights", "imgsz", "precision", "recall", "map50", "map", "prepare_ms", "inference_ms", "nms_ms")
-PICTURES = ("confusion_matrix.png", "[PR]_curve.png", "PR_curve.png", "F1_curve.png", "val_batch[012]_*.jpg")
+PICTURES = (
+    "confusion_matrix.png",
+    "confusion_matrix.csv",
+    "[PR]_curve.png",
+    "PR_curve.png",
+    "F1_curve.png",
+    "val_batch[012]_*.jpg",
+)
 
 
 class Pass(NamedTuple):
@@ -43,15 +52,27 @@ def print_table(metrics: Metrics, per_class: bool) -> None:
     say(text_table(HEADER, rows))
 
 
+def print_notes(validator: Validator, validation: Validation) -> None:
+    """What a reader of the table must know: the thresholds, and whether the model has seen the images."""
+    if validation.detect_flags:
+        flags = f"{validation.detect_flags} --conf-thres {validation.metrics.confidence:g}"
+        say(f"P and R are at IoU {MATCH_IOU} and the best mean F1, which detect.py gives with {flags}")
+    if validator.split.overlaps_train:
+        warn(OVERLAP_NOTE)
+
+
 def save_validation(folder: Path, validator: Validator, validation: Validation, painter: Painter | None) -> None:
     """Write metrics.json and, with a `painter`, the curves, the confusion matrix and the val_batch pictures."""
     metrics = validation.metrics
+    figures = metrics.as_dict() | ({"overlaps_train": True} if validator.split.overlaps_train else {})
+    with replacing(folder / "metrics.json") as partial:
+        partial.write_text(json.dumps(figures, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
     for stale in [file for pattern in PICTURES for file in folder.glob(pattern)]:
         stale.unlink()
-    with replacing(folder / "metrics.json") as partial:
-        partial.write_text(json.dumps(metrics.as_dict(), indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
     if painter is not None:
-        painter.draw(plot_confusion, metrics.confusion, list(validator.names), folder / "confusion_matrix.png")
+        names, thresholds = list(validator.names), f"Confidence above {metrics.confusion_conf:g}, IoU {CONFUSION_IOU}."
+        painter.draw(plot_confusion, metrics.confusion, names, folder / "confusion_matrix.png", thresholds)
+        _write_confusion(folder / "confusion_matrix.csv", metrics.confusion, names)
         if metrics.labels:
             painter.draw(plot_curves, metrics.curves, folder)
         _draw_batches(folder, validator, validation)  # here, while the painter is busy
@@ -71,13 +92,22 @@ def save_series(stem: Path, passes: Sequence[Pass], painter: Painter | None) -> 
         painter.draw(plot_size_study, lines, stem.with_suffix(".png"))
 
 
+def _write_confusion(path: Path, counts: np.ndarray, names: Sequence[str]) -> None:
+    """True classes are columns, as in the picture."""
+    labels = [*map(spreadsheet_text, names), "background"]
+    rows = ([label, *row] for label, row in zip(labels, counts.T.tolist(), strict=True))
+    with path.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file:
+        csv.writer(file).writerows([["predicted / true", *labels], *rows])
+
+
 def _draw_batches(folder: Path, validator: Validator, validation: Validation) -> None:
     split, pictured = validator.split, validator.reader.pictured((validator.imgsz, validator.imgsz))
+    shown = validation.delivered or validation.detections
     for number, start in enumerate(range(0, len(pictured), MOST_IMAGES)):
         images, indices = pictured[start : start + MOST_IMAGES], validator.reader.order[start : start + MOST_IMAGES]
         labels, detections = [], []
         for index, image in zip(indices, images, strict=True):
-            rows, found, scale = split.objects(index), validation.detections[index], box_scale(image.shape[:2])
+            rows, found, scale = split.objects(index), shown[index], box_scale(image.shape[:2])
             labels.append(np.column_stack([split.boxes[rows] * scale, split.classes[rows]]))
             detections.append(np.column_stack([found[:, :4] * scale / box_scale(split.size(index)), found[:, 4:]]))
         files = [split.files[index] for index in indices]

@@ -9,15 +9,19 @@ from pathlib import Path, PurePath
 
 import numpy as np
 
-from utils.boxes import box_scale, xyxy2xywh
-from utils.datasets.split import Split
-from utils.detection.detections import fresh_file
+from utils.checkpoints.classes import match_classes
+from utils.datasets.description import read_description, read_names
+from utils.datasets.split import Dataset, Split
+from utils.detection.detections import write_label_file
 from utils.errors import UserError
 from utils.evaluation.matching import coco_boxes
 from utils.files import replacing
 from utils.media.names import unique_names, unique_stems
+from utils.yaml_file import ROOT
 
 _MARK = ".labels-from-val"  # beside a labels folder that we wrote, which looks just like a dataset's
+_COCO_IDS = [number for number in range(1, 91) if number not in (12, 26, 29, 30, 45, 66, 68, 69, 71, 83)]
+_RESPELLED_NAMES = 6  # Darknet's list of COCO's classes has 'aeroplane', 'sofa' and four more of that kind
 
 
 def protect_labels(folder: Path) -> None:
@@ -37,9 +41,19 @@ def write_labels(folder: Path, split: Split, detections: Sequence[np.ndarray], *
         shutil.rmtree(folder / "labels")
     (folder / "labels").mkdir()
     for index, (stem, rows) in enumerate(zip(stems, detections, strict=True)):
-        if len(rows):
-            table = np.column_stack([rows[:, 5], xyxy2xywh(rows[:, :4]) / box_scale(split.size(index)), rows[:, 4]])
-            np.savetxt(fresh_file(folder / "labels" / f"{stem}.txt"), table[:, : 5 + with_confidence], "%g")
+        write_label_file(folder / "labels" / f"{stem}.txt", rows, split.size(index), with_confidence=with_confidence)
+
+
+def category_ids(dataset: Dataset, split: str) -> Sequence[int]:
+    """The dataset's own ids. Label files have none, so COCO's classes in numbered images get COCO's ids."""
+    has_annotations = any(part.coco_file for part in read_description(dataset.description).splits[split])
+    is_numbered = all(isinstance(image, int) for image in dataset.splits[split].image_ids)
+    if len(dataset.names) == len(_COCO_IDS) and is_numbered and not has_annotations:
+        matches = match_classes(dataset.names, read_names(ROOT / "data/coco.yaml"))
+        places = [matches.get(index, index) for index in range(len(_COCO_IDS))]
+        if len(matches) >= len(_COCO_IDS) - _RESPELLED_NAMES and len(set(places)) == len(places):
+            return [_COCO_IDS[place] for place in places]
+    return dataset.category_ids
 
 
 def write_coco_results(path: Path, split: Split, detections: Sequence[np.ndarray], category_ids: Sequence[int]) -> None:

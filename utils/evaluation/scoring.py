@@ -1,18 +1,18 @@
 """The metrics of a split's detections: COCO's AP, and precision and recall where mean F1 peaks."""
 
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, fields
 from typing import Any
 
 import numpy as np
 
 from utils.datasets.split import Split
-from utils.evaluation.matching import Matches, match
-from utils.reports.validation_plots import Curves
+from utils.evaluation.curves import CONFIDENCES, Curves, compute_curves
+from utils.evaluation.matching import interpolated_precision, judge
 
 COCO_LIMIT = 100  # detections that count, for each image and class
 HEADROOM = 2  # a limit that the labels exceed rises to this many times their number
-CONFIDENCES = np.arange(1001) / 1000
+CONFUSION_CONF = 0.25  # detect.py's default
 _AT_50, _AT_75 = 0, 5  # among COCO's IoU thresholds 0.5, 0.55, ..., 0.95
 
 
@@ -47,7 +47,9 @@ class Metrics:
     confidence: float  # the threshold at which precision and recall are taken
     per_class: list[ClassMetrics]
     curves: Curves = field(compare=False, repr=False)
-    confusion: np.ndarray = field(compare=False, repr=False)  # see Matches
+    confusion: np.ndarray = field(compare=False, repr=False)  # see `judge`
+    confusion_conf: float = field(compare=False, repr=False)
+    interpolated: np.ndarray = field(compare=False, repr=False)  # see `interpolated_precision`
 
     @property
     def fitness(self) -> float:
@@ -61,19 +63,30 @@ class Metrics:
 
     def as_dict(self) -> dict[str, Any]:
         """The content of metrics.json."""
-        figures = {key: value for key, value in vars(self).items() if key not in ("curves", "confusion")}
+        figures = {one.name: getattr(self, one.name) for one in fields(self) if one.compare}
         return figures | {"per_class": [asdict(row) for row in self.per_class]}
 
 
-def score(split: Split, detections: Sequence[np.ndarray], names: Sequence[str], max_det: int | None = None) -> Metrics:
-    """`detections` are each image's (n, 6) xyxy pixels, confidence and class.
+def score(
+    split: Split,
+    detections: Sequence[np.ndarray],
+    names: Sequence[str],
+    max_det: int | None = None,
+    *,
+    conf: float = 0.0,
+    ap_from: Metrics | None = None,
+) -> Metrics:
+    """`detections` are each image's (n, 6) xyxy pixels, confidence and class, all above `conf`.
 
-    The best `max_det` of each image and class count; by default `counting_limit(split)`.
+    The best `max_det` of each image and class count; by default `counting_limit(split)`. With `ap_from`, its APs are
+    kept, and `detections` give only the figures that depend on a threshold.
     """
-    matches = match(split, detections, len(names), max_det or counting_limit(split))
-    counts = np.bincount(split.classes[split.ordinary], minlength=len(names))
-    curves = _curves(matches, counts, names)
-    ap = matches.precision.mean(1)  # (IoU, class, size)
+    nc, limit, confusion_conf = len(names), max_det or counting_limit(split), max(conf, CONFUSION_CONF)
+    interpolated = ap_from.interpolated if ap_from else interpolated_precision(split, detections, nc, limit)
+    judged, confusion = judge(split, detections, nc, limit, confusion_conf)
+    counts = np.bincount(split.classes[split.ordinary], minlength=nc)
+    curves = compute_curves(judged, counts, names, interpolated[_AT_50, :, :, 0].T, conf)
+    ap = interpolated.mean(1)  # (IoU, class, size)
 
     rows = [ClassMetrics(name, 0) for name in names]
     for row, index in enumerate(curves.classes):
@@ -98,7 +111,9 @@ def score(split: Split, detections: Sequence[np.ndarray], names: Sequence[str], 
         confidence=float(CONFIDENCES[curves.peak]),
         per_class=rows,
         curves=curves,
-        confusion=matches.confusion,
+        confusion=confusion,
+        confusion_conf=confusion_conf,
+        interpolated=interpolated,
     )
 
 
@@ -118,30 +133,6 @@ def raised_limit(limit: int, objects: int) -> int:
 def counting_limit(split: Split) -> int:
     """How many detections of an image and class count: COCO's 100, unless the labels exceed that."""
     return raised_limit(COCO_LIMIT, most_objects(split, of_one_class=True))
-
-
-def _curves(matches: Matches, counts: np.ndarray, names: Sequence[str]) -> Curves:
-    """For the classes that have labels. `counts` are the labels of each class."""
-    labelled = np.flatnonzero(counts)
-    steps = np.searchsorted(CONFIDENCES, matches.confidences, side="right") - 1
-    cells = matches.classes * len(CONFIDENCES) + steps
-
-    def at_or_above(chosen: np.ndarray) -> np.ndarray:
-        histogram = np.bincount(chosen, minlength=len(names) * len(CONFIDENCES)).reshape(len(names), -1)
-        return histogram[labelled, ::-1].cumsum(1)[:, ::-1]
-
-    found, correct, labels = at_or_above(cells), at_or_above(cells[matches.correct]), counts[labelled, None]
-    ever_found = found[:, :1] > 0  # as in YOLOv5, precision is 1 above a class's best detection, and 0 without any
-    f1 = 2 * correct / (found + labels)
-    return Curves(
-        classes=labelled.tolist(),
-        names=[names[index] for index in labelled.tolist()],
-        precision=np.where(found > 0, correct / found.clip(1), ever_found),
-        recall=correct / labels,
-        f1=f1,
-        peak=int(f1.sum(0).argmax()),
-        precision_by_recall=matches.precision[_AT_50, :, labelled, 0],
-    )
 
 
 def _mean(values: np.ndarray) -> float | None:

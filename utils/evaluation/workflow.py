@@ -13,15 +13,18 @@ import numpy as np
 from utils.boxes import round_up
 from utils.console import say, warn
 from utils.datasets.scan import load_dataset
-from utils.datasets.split import Dataset
+from utils.datasets.split import OVERLAP_NOTE, Dataset
 from utils.errors import UserError
 from utils.evaluation.reader import ImageReader
 from utils.files import new_run_folder
+from utils.options.inference import DEFAULT_IMGSZ
 from utils.options.val import ValOptions
 from utils.reports.painter import Painter
 
 if TYPE_CHECKING:
     from utils.evaluation.validation import Validation, Validator
+    from utils.inference.classes import ClassMap
+    from utils.inference.nms import NmsSettings
     from utils.inference.runtime import Runtime
 
 Result = tuple[tuple[float, ...], np.ndarray, tuple[float, float, float]]
@@ -50,23 +53,23 @@ def validate(options: ValOptions) -> Result | list[Result]:
 
 
 def _single(options: ValOptions, dataset: Dataset, reader: ImageReader, painter: Painter | None) -> Result:
-    side = round_up(options.imgsz, USUAL_STRIDE)
-    with reader.reading_ahead((side, side)):
-        from utils.evaluation.outputs import print_table, save_validation
-        from utils.evaluation.predictions import protect_labels, write_coco_results, write_labels
+    likely = round_up(options.imgsz or DEFAULT_IMGSZ, USUAL_STRIDE)
+    with reader.reading_ahead((likely, likely)):
+        from utils.evaluation.outputs import print_notes, print_table, save_validation
+        from utils.evaluation.predictions import category_ids, protect_labels, write_coco_results, write_labels
+        from utils.evaluation.validation import DETECT_NMS
 
-        runtime = _load(options, options.weights, dataset)
-    if (side := _side(runtime, options.imgsz)) != options.imgsz and "imgsz" in options.model_fields_set:
-        reason = "takes one size" if runtime.input_size else f"needs a multiple of {runtime.stride}"
-        warn(f"The model {reason}, so --imgsz is {side}")
+        runtime, classes = _load(options, options.weights, dataset)
+    side = _side(runtime, options.imgsz)
     folder = new_run_folder(options.project, options.name, options.exist_ok)
     if as_labels := options.save_txt or options.save_conf:
         protect_labels(folder)
     dataset.list_skipped(folder)
 
-    validator = _validator(options, dataset, reader, options.imgsz)
-    validation = validator(runtime)
+    validator = _validator(options, reader, runtime, classes, side)
+    validation = validator.as_detected(runtime, validator(runtime), _settings(options, DETECT_NMS))
     print_table(validation.metrics, per_class=options.verbose or len(dataset.names) < BRIEF_FROM_CLASSES)
+    print_notes(validator, validation)
     say("Milliseconds an image: {:.1f} preparing, {:.1f} inference, {:.1f} NMS".format(*validation.times))
 
     save_validation(folder, validator, validation, painter)
@@ -74,7 +77,7 @@ def _single(options: ValOptions, dataset: Dataset, reader: ImageReader, painter:
         write_labels(folder, reader.split, validation.detections, with_confidence=options.save_conf)
     if options.save_json:
         path = folder / f"{Path(options.weights[0]).stem}_predictions.json"
-        write_coco_results(path, reader.split, validation.detections, dataset.category_ids)
+        write_coco_results(path, reader.split, validation.detections, category_ids(dataset, options.task))
     say(f"Results are in {folder}")
     return _result(validation)
 
@@ -83,75 +86,74 @@ def _series(options: ValOptions, dataset: Dataset, reader: ImageReader, painter:
     """The tasks speed and study: each of the weights by itself, at each size."""
     from utils.evaluation.outputs import Pass, save_series
 
-    runtimes = [_load(options, [weights], dataset) for weights in options.weights]
-    if options.task == "study" and any(runtime.input_size for runtime in runtimes):
+    loaded = [_load(options, [weights], dataset) for weights in options.weights]
+    if options.task == "study" and any(runtime.input_size for runtime, _ in loaded):
         raise UserError("--task study changes the image size. Use .pt weights, or export with --dynamic")
     folder = new_run_folder(options.project, options.name, options.exist_ok)
     dataset.list_skipped(folder)
     passes, results = [], []
-    for weights, runtime in zip(options.weights, runtimes, strict=True):
+    for weights, (runtime, classes) in zip(options.weights, loaded, strict=True):
         for imgsz in STUDY_SIZES if options.task == "study" else [options.imgsz]:
             side = _side(runtime, imgsz)
             say(f"{weights} at {side} pixels")
-            validation = _validator(options, dataset, reader, imgsz)(runtime)
+            validation = _validator(options, reader, runtime, classes, side)(runtime)
             passes.append(Pass(weights, side, validation.metrics, validation.times))
             results.append(_result(validation))
     save_series(folder / options.task, passes, painter)
+    if reader.split.overlaps_train:
+        warn(OVERLAP_NOTE)
     say(f"Results are in {folder}")
     return results
 
 
-def _load(options: ValOptions, weights: Sequence[str], dataset: Dataset) -> Runtime:
+def _load(options: ValOptions, weights: Sequence[str], dataset: Dataset) -> tuple[Runtime, ClassMap]:
     from utils.devices import select_device
+    from utils.inference.classes import ClassMap, map_classes
     from utils.inference.runtime import load_runtime
 
     device = select_device(options.device)
     runtime = load_runtime(weights, device, half=options.half, augment=options.augment, dnn=options.dnn)
     if options.single_cls:
-        return runtime
-    if len(runtime.names) != len(dataset.names):
-        raise UserError(
-            f"The class counts differ: nc is {len(runtime.names)} in {weights[0]}, and 'names' or 'nc' give "
-            f"{len(dataset.names)} in {dataset.description}. Pass the --data that these weights were trained on, "
-            "or --single-cls to score the boxes alone"
-        )
-    for index, (theirs, ours) in enumerate(zip(runtime.names, dataset.names, strict=True)):
-        if theirs != ours and theirs in dataset.names:
-            warn(f"Classes are compared by number, and {index} is '{theirs}' in the weights but '{ours}' in the data")
-            break
-    return runtime
+        return runtime, ClassMap(dataset.names, [0] * len(runtime.names))
+    return runtime, map_classes(runtime.names, dataset.names, dataset.description)
 
 
-def _validator(options: ValOptions, dataset: Dataset, reader: ImageReader, imgsz: int) -> Validator:
+def _validator(options: ValOptions, reader: ImageReader, runtime: Runtime, classes: ClassMap, imgsz: int) -> Validator:
     from utils.evaluation.validation import VAL_NMS, Validator
     from utils.inference.nms import NmsSettings
 
-    usual = NmsSettings() if options.task == "speed" else VAL_NMS
-    settings = replace(
-        VAL_NMS,
-        conf=usual.conf if options.conf_thres is None else options.conf_thres,
-        iou=usual.iou if options.iou_thres is None else options.iou_thres,
-        max_det=options.max_det or VAL_NMS.max_det,
-        agnostic=options.single_cls,
-        multi_label=not options.single_cls,
-        kind=options.nms,
-    )
+    usual = replace(VAL_NMS, conf=NmsSettings.conf, iou=NmsSettings.iou) if options.task == "speed" else VAL_NMS
+    settings = _settings(options, usual)
     if settings.conf > usual.conf:
         warn(f"--conf-thres {settings.conf:g} cuts the curves short, so mAP is lower than at the usual {usual.conf:g}")
+    reader.use_pixel_scale(runtime.preprocessing.pixel_scale)
     return Validator(
         reader.split,
-        dataset.names,
+        classes.names,
         imgsz=imgsz,
         batch_size=options.batch_size,
         settings=settings,
         fixed_limit=options.max_det is not None,
         reader=reader,
+        classes=classes,
     )
 
 
-def _side(runtime: Runtime, imgsz: int) -> int:
+def _settings(options: ValOptions, usual: NmsSettings) -> NmsSettings:
+    return replace(
+        usual,
+        conf=usual.conf if options.conf_thres is None else options.conf_thres,
+        iou=usual.iou if options.iou_thres is None else options.iou_thres,
+        max_det=options.max_det or usual.max_det,
+        agnostic=options.single_cls,
+        multi_label=usual.multi_label and not options.single_cls,
+        kind=options.nms,
+    )
+
+
+def _side(runtime: Runtime, imgsz: int | None) -> int:
     """The long side at which `runtime` sees the images."""
-    return max(runtime.input_size or [round_up(imgsz, runtime.stride)])
+    return max(runtime.preprocessing.announce_size([imgsz] if imgsz else None, runtime.stride, runtime.input_size))
 
 
 def _result(validation: Validation) -> Result:

@@ -1,5 +1,8 @@
 """Comparing what an export gives with what it should give. A difference is a ValueError."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -18,6 +21,18 @@ def sample_images(batch: int, height: int, width: int) -> Tensor:
     """Seeded colour blotches, which are nearer to photographs than noise is."""
     coarse = torch.rand(batch, 3, height // 16 + 2, width // 16 + 2, generator=torch.Generator().manual_seed(0))
     return functional.interpolate(coarse, (height, width), mode="bilinear")
+
+
+@contextmanager
+def exact_float32() -> Iterator[None]:
+    """Turn off TF32, with which recent NVIDIA GPUs round the inputs of float32 convolutions to ten bits."""
+    cudnn, matmul = torch.backends.cudnn, torch.backends.cuda.matmul
+    before = cudnn.allow_tf32, matmul.allow_tf32
+    cudnn.allow_tf32 = matmul.allow_tf32 = False
+    try:
+        yield
+    finally:
+        cudnn.allow_tf32, matmul.allow_tf32 = before
 
 
 @torch.no_grad()

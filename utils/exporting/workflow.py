@@ -8,17 +8,23 @@ from pathlib import Path
 import torch
 
 from models.yolo import Model
-from utils.boxes import round_up
-from utils.checkpoints.loading import build_model, load_checkpoint
-from utils.console import say, silence, warn
+from utils.console import say, silence
 from utils.datasets.description import read_names
 from utils.devices import select_device
 from utils.errors import UserError, require_extra
-from utils.exporting.checking import check_detections, check_predictions, lenient_threshold, sample_images
+from utils.exporting.checking import (
+    check_detections,
+    check_predictions,
+    exact_float32,
+    lenient_threshold,
+    sample_images,
+)
 from utils.exporting.writers import write_onnx, write_openvino, write_torchscript
 from utils.files import user_path
+from utils.inference.classes import map_classes
 from utils.inference.exported import OPENVINO_SUFFIX, failing_as, is_exported, load_exported
 from utils.inference.nms import NmsSettings
+from utils.inference.runtime import Network, open_weights
 from utils.options.export import ExportOptions, Format
 
 MAX_INPUT_PIXELS = 1 << 26  # in the whole batch: 160 images of 640 px
@@ -43,47 +49,50 @@ def export(options: ExportOptions) -> list[Path]:
 
     paths = []
     for name, stem in zip(options.weights, stems, strict=True):
-        model = _load(name, options)
-        images = sample_images(*_input_shape(model, options))
+        network = _load(name, options)
+        images = sample_images(*_input_shape(network, options))
         for kind in options.include:
             paths.append(stem.with_name(stem.name + _FORMATS[kind][0]))
-            with failing_as(f"The {kind} export of {name} failed"):
-                difference = _write_checked(kind, model, images, paths[-1], options, device)
+            with failing_as(f"The {kind} export of {name} failed"), exact_float32():
+                difference = _write_checked(kind, network, images, paths[-1], options, device)
             say(f"Exported {paths[-1]}. Its output is within {difference:.1e} of the model's")
     return paths
 
 
-def _load(name: str, options: ExportOptions) -> Model:
+def _load(name: str, options: ExportOptions) -> Network:
     if is_exported(Path(name)):
         raise UserError(f"{name} is an export already. Give the .pt weights")
-    model = build_model(load_checkpoint(name)).fuse()
-    if options.data:
-        model.names = read_names(options.data, replacing=model.names)
-    return model
+    network = open_weights(name)
+    assert isinstance(network, Network)
+    model = network.model.fuse()
+    if options.data:  # the output keeps the model's order of classes
+        with silence():
+            names, numbers = map_classes(model.names, read_names(options.data), options.data)
+        model.names = [
+            own if number is None else names[number] for own, number in zip(model.names, numbers, strict=True)
+        ]
+    return network
 
 
-def _input_shape(model: Model, options: ExportOptions) -> tuple[int, int, int]:
-    stride, asked = int(model.stride.max()), (options.imgsz[0], options.imgsz[-1])
-    height, width = (round_up(side, stride) for side in asked)
-    if (height, width) != asked:
-        warn(f"--imgsz must be a multiple of the stride, {stride}. The input is {height} by {width}")
+def _input_shape(network: Network, options: ExportOptions) -> tuple[int, int, int]:
+    height, width = network.preprocessing.announce_size(options.imgsz, int(network.model.stride.max()))
     if options.batch_size * height * width > MAX_INPUT_PIXELS:
         raise UserError(f"The input may have {MAX_INPUT_PIXELS:,} pixels in all. For more, export with --dynamic")
     return options.batch_size, height, width
 
 
 def _write_checked(
-    kind: Format, model: Model, images: torch.Tensor, path: Path, options: ExportOptions, device: torch.device
+    kind: Format, network: Network, images: torch.Tensor, path: Path, options: ExportOptions, device: torch.device
 ) -> float:
     """Returns the largest difference from the model's output."""
     if kind == "torchscript" and not options.dynamic:  # a trace fits any size, unless a user's block has fixed one
         with suppress(UserError, ValueError):
-            return _write_checked(kind, model, images, path, options.model_copy(update={"dynamic": True}), device)
+            return _write_checked(kind, network, images, path, options.model_copy(update={"dynamic": True}), device)
     path.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".exporting-", dir=path.parent) as staging:
         draft = Path(staging) / path.name
-        _FORMATS[kind][1](model, images, draft, options)
-        difference = _check(draft, model, images, options, device)
+        _FORMATS[kind][1](network, images, draft, options)
+        difference = _check(draft, network.model, images, options, device)
         if draft.is_dir():
             path.mkdir(exist_ok=True)
             for file in draft.iterdir():
@@ -112,8 +121,8 @@ def _add_checked_nms(
     """The sample images show no objects, so the graph is first tried with a threshold that lets some boxes through."""
     from utils.exporting.onnx_nms import with_nms  # imports onnx, which is an extra
 
-    network = draft.read_bytes()
+    graph = draft.read_bytes()
     for tried in replace(settings, conf=lenient_threshold(predictions)), settings:
-        draft.write_bytes(with_nms(network, tried))
+        draft.write_bytes(with_nms(graph, tried))
         with silence():
             check_detections(load_exported(draft, device)(images), predictions, tried)

@@ -5,7 +5,7 @@ import io
 import json
 import zipfile
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
@@ -18,6 +18,7 @@ from utils.inference.backends import (
     openvino_core,
     quiet_tracing,
 )
+from utils.inference.runtime import Network
 from utils.options.export import ExportOptions
 
 if TYPE_CHECKING:
@@ -39,11 +40,11 @@ class _Deployed(nn.Module):
         return (self.network(images)[0].to(images.dtype),)  # v6.1's callers take item 0
 
 
-def write_torchscript(model: Model, images: Tensor, path: Path, options: ExportOptions) -> None:
+def write_torchscript(network: Network, images: Tensor, path: Path, options: ExportOptions) -> None:
     dtype = torch.float16 if options.half else torch.float32
-    metadata = {"shape": images.shape, "stride": _stride(model), "names": model.names, "dynamic": options.dynamic}
+    metadata = {"shape": images.shape, "names": network.model.names, "dynamic": options.dynamic} | _facts(network)
     with quiet_tracing():
-        traced = torch.jit.trace(_Deployed(model, dtype), images.to(dtype), check_trace=False)
+        traced = torch.jit.trace(_Deployed(network.model, dtype), images.to(dtype), check_trace=False)
         content = io.BytesIO(traced.save_to_buffer({TORCHSCRIPT_METADATA: json.dumps(metadata)}))
     with zipfile.ZipFile(content) as whole, zipfile.ZipFile(path, "w") as archive:
         for record in whole.infolist():
@@ -51,20 +52,20 @@ def write_torchscript(model: Model, images: Tensor, path: Path, options: ExportO
                 archive.writestr(record.filename, whole.read(record), record.compress_type)
 
 
-def write_onnx(model: Model, images: Tensor, path: Path, options: ExportOptions) -> None:
-    path.write_bytes(_to_onnx(model, images, options, half=options.half).SerializeToString())
+def write_onnx(network: Network, images: Tensor, path: Path, options: ExportOptions) -> None:
+    path.write_bytes(_to_onnx(network, images, options, half=options.half).SerializeToString())
 
 
-def write_openvino(model: Model, images: Tensor, folder: Path, options: ExportOptions) -> None:
+def write_openvino(network: Network, images: Tensor, folder: Path, options: ExportOptions) -> None:
     openvino = import_openvino()
-    converted = openvino_core().read_model(_to_onnx(model, images, options, half=False).SerializeToString())
-    for key, text in _metadata(model, images).items():
+    converted = openvino_core().read_model(_to_onnx(network, images, options, half=False).SerializeToString())
+    for key, text in _metadata(network, images).items():
         converted.set_rt_info(text, [OPENVINO_METADATA, key])
     folder.mkdir()
     openvino.save_model(converted, folder / f"{folder.name.rsplit('_', 2)[0]}.xml", compress_to_fp16=options.half)
 
 
-def _to_onnx(model: Model, images: Tensor, options: ExportOptions, *, half: bool) -> "ModelProto":
+def _to_onnx(network: Network, images: Tensor, options: ExportOptions, *, half: bool) -> "ModelProto":
     import onnx
 
     dtype = torch.float16 if half else torch.float32
@@ -72,7 +73,7 @@ def _to_onnx(model: Model, images: Tensor, options: ExportOptions, *, half: bool
     content = io.BytesIO()
     with quiet_tracing():  # the tracing exporter is the one that writes the old operator sets that devices want
         torch.onnx.export(
-            _Deployed(model, dtype),
+            _Deployed(network.model, dtype),
             (images.to(dtype),),
             content,  # type: ignore[arg-type]
             input_names=[INPUT],
@@ -82,15 +83,17 @@ def _to_onnx(model: Model, images: Tensor, options: ExportOptions, *, half: bool
             dynamo=False,
         )
     graph = onnx.load_from_string(content.getvalue())
-    graph.graph.output[0].type.tensor_type.shape.dim[2].dim_value = model.head.no  # the trace loses it
-    onnx.helper.set_model_props(graph, _metadata(model, images))
+    graph.graph.output[0].type.tensor_type.shape.dim[2].dim_value = network.model.head.no  # the trace loses it
+    onnx.helper.set_model_props(graph, _metadata(network, images))
     return graph
 
 
-def _metadata(model: Model, images: Tensor) -> dict[str, str]:
-    values = {"names": dict(enumerate(model.names)), "stride": _stride(model), "imgsz": list(images.shape[2:])}
+def _metadata(network: Network, images: Tensor) -> dict[str, str]:
+    values = {"names": dict(enumerate(network.model.names)), "imgsz": list(images.shape[2:])} | _facts(network)
     return {key: repr(value) for key, value in values.items()}
 
 
-def _stride(model: Model) -> int:
-    return int(model.stride.max())
+def _facts(network: Network) -> dict[str, Any]:
+    """What every format carries in the same form."""
+    scale = network.preprocessing.pixel_scale
+    return {"stride": int(network.model.stride.max())} | ({"pixel_scale": scale} if scale else {})

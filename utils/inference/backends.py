@@ -21,7 +21,7 @@ from torch import Tensor
 from utils.downloads import check_expansion
 from utils.errors import UserError, require_extra
 
-METADATA_KEYS = ("names", "stride", "nms_conf")
+METADATA_KEYS = ("names", "stride", "imgsz", "pixel_scale", "nms_conf")
 TORCHSCRIPT_METADATA = "config.txt"
 OPENVINO_METADATA = "model_info"
 
@@ -81,7 +81,8 @@ def open_onnx(path: Path, device: torch.device) -> Backend:
     settings.log_severity_level = 4  # errors are raised, and need not be printed too
     providers: list[Any] = ["CPUExecutionProvider"]
     if device.type == "cuda" and "CUDAExecutionProvider" in onnxruntime.get_available_providers():
-        providers.insert(0, ("CUDAExecutionProvider", {"device_id": device.index}))
+        use_tf32 = int(torch.backends.cudnn.allow_tf32)  # ONNX Runtime follows torch's switch
+        providers.insert(0, ("CUDAExecutionProvider", {"device_id": device.index, "use_tf32": use_tf32}))
     session = onnxruntime.InferenceSession(str(path), settings, providers)
     source, output = session.get_inputs()[0], session.get_outputs()[0]
     dtype = torch.float16 if source.type == "tensor(float16)" else torch.float32
@@ -149,6 +150,7 @@ def open_torchscript(path: Path, device: torch.device) -> Backend:
         ):
             raise UserError(f"{refusal} ({node.kind()})")
     metadata = json.loads(extra_files[TORCHSCRIPT_METADATA])
+    metadata["imgsz"] = metadata["shape"][2:]
     shape = [None, 3, None, None] if metadata.get("dynamic") else metadata["shape"]
     dtype = next(network.parameters()).dtype
 

@@ -11,6 +11,7 @@ from torch import Tensor
 from utils.console import warn
 from utils.errors import UserError
 from utils.inference.backends import Backend, open_onnx, open_onnx_with_opencv, open_openvino, open_torchscript
+from utils.inference.preprocessing import Preprocessing
 
 OPENVINO_SUFFIX = "_openvino_model"
 ASSUMED_STRIDE = 64  # for a file that does not say: right for models of three levels and of four
@@ -29,6 +30,8 @@ class Exported:
         self.batch_size, _, height, width = backend.shape
         self.input_size = (height, width) if height and width else None
         self.stride = int(backend.metadata.get("stride") or math.gcd(ASSUMED_STRIDE, height or 0, width or 0))
+        sides, scale = backend.metadata.get("imgsz"), backend.metadata.get("pixel_scale")
+        self.preprocessing = Preprocessing(sides and (int(sides[0]), int(sides[1])), scale and float(scale))
         self.has_nms = "nms_conf" in backend.metadata
         if self.has_nms:
             warn(
@@ -40,7 +43,9 @@ class Exported:
             warn(f"{path} carries no class names, so its classes are numbered. --data names them")
             size = self.input_size or (self.stride, self.stride)
             names = range(self._run(torch.zeros(self.batch_size or 1, 3, *size)).shape[2] - 5)
-        self.names = [str(names[index]) for index in range(len(names))]  # a list, or a dict by class number
+        if isinstance(names, dict):  # by class number, which JSON turns into text
+            names = [names[key] for key in sorted(names, key=int)]
+        self.names = [str(name) for name in names]
 
     def __call__(self, images: Tensor) -> Tensor:
         with failing_as(f"{self.path} could not be run on an input of {tuple(images.shape)}"):

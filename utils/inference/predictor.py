@@ -10,11 +10,13 @@ import numpy as np
 import torch
 
 from models.levels import Level
-from utils.boxes import Letterbox, round_up
-from utils.console import say
+from utils.boxes import Letterbox
+from utils.console import say, warn
 from utils.errors import UserError
+from utils.inference.classes import ClassMap
 from utils.inference.nms import NmsSettings, suppress
 from utils.inference.runtime import Runtime
+from utils.wording import counted
 
 CPU_BATCH_PIXELS = 2 * 672 * 672  # beyond this, activations fall out of a CPU's cache and each image takes longer
 
@@ -34,15 +36,31 @@ class Prediction(NamedTuple):
 
 
 class Predictor:
-    """Images are fitted within `imgsz`, rounded up to the stride, and padded by at least `margin` strides."""
+    """Images are fitted within `imgsz`, by default the training size, and padded by at least `margin` strides.
 
-    def __init__(self, runtime: Runtime, settings: NmsSettings, imgsz: tuple[int, int], *, margin: float = 0.0) -> None:
-        if unknown := [index for index in settings.classes or () if not 0 <= index < len(runtime.names)]:
-            raise UserError(f"There is no class {unknown[0]}: the model's classes are 0 to {len(runtime.names) - 1}")
-        self.runtime, self.settings, self.margin = runtime, settings, margin
-        self.imgsz = runtime.input_size or (round_up(imgsz[0], runtime.stride), round_up(imgsz[1], runtime.stride))
+    With `classes`, the detections and `settings.classes` have a dataset's class numbers in place of the model's.
+    """
+
+    def __init__(
+        self,
+        runtime: Runtime,
+        settings: NmsSettings,
+        imgsz: Sequence[int] | None = None,
+        *,
+        margin: float = 0.0,
+        classes: ClassMap | None = None,
+    ) -> None:
+        self.names, numbers = classes or (runtime.names, range(len(runtime.names)))
+        wanted = range(len(self.names)) if settings.classes is None else settings.classes
+        if unknown := [index for index in wanted if not 0 <= index < len(self.names)]:
+            raise UserError(f"There is no class {unknown[0]}: the model's classes are 0 to {len(self.names) - 1}")
+        own = [index for index, number in enumerate(numbers) if number is not None and number in wanted]
+        self.runtime, self.margin = runtime, margin
+        self.settings = replace(settings, classes=own if len(own) < len(numbers) else None)
+        self.imgsz = runtime.preprocessing.size(imgsz, runtime.stride, runtime.input_size)
+        self._numbers = np.array(numbers, np.float32)
         self.seconds = Seconds()
-        self.capped = 0  # images that lost detections to `max_det`
+        self._capped = 0  # images that lost detections to `max_det`
         self._fitting: int | None = None  # the batch size, once a larger one has run out of memory
 
     def letterbox(self, size: tuple[int, int]) -> Letterbox:
@@ -79,7 +97,7 @@ class Predictor:
                 say(f"A batch of {count} does not fit in the GPU's memory, so the batch size is {self._fitting}")
                 continue
             for rows, letterbox in zip(found, letterboxes[part], strict=True):
-                rows[:, :4] = letterbox.to_original(rows[:, :4])
+                rows[:, :4], rows[:, 5] = letterbox.to_original(rows[:, :4]), self._numbers[rows[:, 5].astype(int)]
             yield Prediction(part, found, levels)
             start += count
 
@@ -89,6 +107,12 @@ class Predictor:
             return limit
         return max(CPU_BATCH_PIXELS // (canvas[0] * canvas[1]), 1) if self.runtime.device.type == "cpu" else None
 
+    def report_cap(self, option: str) -> None:
+        """Count the images that had more detections than `max_det`, which the caller's `option` sets."""
+        if self._capped:
+            images, limit = counted(self._capped, "image"), counted(self.settings.max_det, "detection")
+            warn(f"{images} had more than {limit}, and the rest were dropped. Raise {option} to keep them")
+
     def _run(self, canvases: np.ndarray) -> tuple[list[np.ndarray], Sequence[Level]]:
         count, limit = len(canvases), self.settings.max_det
         if blanks := (self.runtime.batch_size or count) - count:
@@ -97,7 +121,7 @@ class Predictor:
         candidates = self.runtime.candidates(canvases, self.settings.candidate_conf)
         middle = time.perf_counter()  # choosing candidates has waited for the device
         found = suppress(candidates.rows[:count], replace(self.settings, max_det=limit + 1))
-        self.capped += sum(len(rows) > limit for rows in found)
+        self._capped += sum(len(rows) > limit for rows in found)
         self.seconds.inference += middle - start
         self.seconds.nms += time.perf_counter() - middle
         return [rows[:limit].numpy() for rows in found], candidates.levels

@@ -16,8 +16,10 @@ from models.yolo import Model
 from utils.boxes import PAD_VALUE, round_up, xyxy2xywh
 from utils.checkpoints.loading import build_model, load_checkpoint
 from utils.console import warn
+from utils.devices import memory_format
 from utils.errors import UserError
 from utils.files import user_path
+from utils.inference.preprocessing import Preprocessing
 
 
 class Candidates(NamedTuple):
@@ -31,10 +33,18 @@ class Runtime(Protocol):
     device: torch.device
     input_size: tuple[int, int] | None  # None where any size will do
     batch_size: int | None  # likewise
+    preprocessing: Preprocessing
 
     def candidates(self, batch: np.ndarray, conf: float) -> Candidates:
         """The predictions for (b, h, w, 3) uint8 canvases whose objectness is above `conf`."""
         ...
+
+
+class Network(NamedTuple):
+    """What inference needs of a checkpoint."""
+
+    model: Model
+    preprocessing: Preprocessing = Preprocessing()
 
 
 class _View(NamedTuple):
@@ -56,7 +66,15 @@ class NetworkRuntime:
     input_size: tuple[int, int] | None = None
     batch_size: int | None = None
 
-    def __init__(self, model: Model, device: torch.device, *, half: bool = False, augment: bool = False) -> None:
+    def __init__(
+        self,
+        model: Model,
+        device: torch.device,
+        preprocessing: Preprocessing | None = None,
+        *,
+        half: bool = False,
+        augment: bool = False,
+    ) -> None:
         if half and device.type == "cpu":
             warn("--half needs a GPU. The CPU runs in float32")
         self.dtype = torch.float16 if half and device.type != "cpu" else torch.float32
@@ -64,7 +82,7 @@ class NetworkRuntime:
         self._unfused = [(one, one.bn, one.conv.bias) for one in self.network.modules() if isinstance(one, Conv)]
         _prepare(self.network, device, self.dtype)
         self.names, self.stride, self.device = list(model.names), int(model.stride.max()), device
-        self.augment = augment
+        self.augment, self.preprocessing = augment, preprocessing or Preprocessing()
         self._finest_first: list[int] = model.stride.argsort().tolist()
 
     def load_weights(self, weights: Mapping[str, Tensor]) -> None:
@@ -109,10 +127,6 @@ class NetworkRuntime:
         return found
 
 
-def memory_format(device: torch.device) -> torch.memory_format:
-    return torch.contiguous_format if device.type == "mps" else torch.channels_last  # MPS has faults with that layout
-
-
 def _prepare(network: Model, device: torch.device, dtype: torch.dtype) -> None:
     """Fold the batch norms, and choose the kernels' type and layout, in place."""
     network.fuse().requires_grad_(False)
@@ -132,6 +146,7 @@ class ExportedRuntime:
         self.exported = load_exported(path, device, dnn=dnn)
         self.names, self.stride, self.device = list(self.exported.names), self.exported.stride, device
         self.input_size, self.batch_size = self.exported.input_size, self.exported.batch_size
+        self.preprocessing = self.exported.preprocessing
 
     @torch.inference_mode()
     def candidates(self, batch: np.ndarray, conf: float) -> Candidates:
@@ -160,6 +175,12 @@ class Ensemble:
         if len(sizes) > 1 or len(batch_sizes) > 1 or any(side % self.stride for size in sizes for side in size or ()):
             raise UserError("The models of an ensemble must take the same input. Export them with --dynamic")
         self.input_size, self.batch_size = next(iter(sizes), None), next(iter(batch_sizes), None)
+        scales = {member.preprocessing.pixel_scale for member in members} - {None}
+        if len(scales) > 1:
+            raise UserError("The models of an ensemble must have been trained with one scale for 16-bit pixels")
+        largest = max((member.preprocessing.size(None, self.stride) for member in members), key=max)
+        is_known = any(member.preprocessing.imgsz for member in members)
+        self.preprocessing = Preprocessing(largest if is_known else None, next(iter(scales), None))
 
     def candidates(self, batch: np.ndarray, conf: float) -> Candidates:
         found = [member.candidates(batch, conf).rows for member in self.members]
@@ -173,23 +194,26 @@ def load_runtime(
     return make_runtime([open_weights(name) for name in weights], device, half=half, augment=augment, dnn=dnn)
 
 
-def open_weights(name: str | Path) -> Model | Path:
+def open_weights(name: str | Path) -> Network | Path:
     """A checkpoint's model, or the path of an exported one."""
     from utils.inference.exported import is_exported
 
     path = user_path(name)
-    return path if is_exported(path) else build_model(load_checkpoint(name))
+    if is_exported(path):
+        return path
+    checkpoint = load_checkpoint(name)
+    return Network(build_model(checkpoint), Preprocessing.of(checkpoint))
 
 
 def make_runtime(
-    models: Sequence[Model | Path], device: torch.device, *, half: bool, augment: bool, dnn: bool
+    models: Sequence[Network | Path], device: torch.device, *, half: bool, augment: bool, dnn: bool
 ) -> Runtime:
     members: list[Runtime] = []
     if dnn and not any(isinstance(model, Path) and model.suffix.lower() == ".onnx" for model in models):
         raise UserError("--dnn runs ONNX files. Make one with export.py --include onnx")
     for model in models:
-        if isinstance(model, Model):
-            members.append(NetworkRuntime(model, device, half=half, augment=augment))
+        if isinstance(model, Network):
+            members.append(NetworkRuntime(model.model, device, model.preprocessing, half=half, augment=augment))
         elif augment:
             raise UserError(f"--augment needs .pt weights, and {model} is an exported model")
         else:

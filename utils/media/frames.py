@@ -4,58 +4,67 @@ import itertools
 import os
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
+from dataclasses import replace
 from functools import partial
-from pathlib import Path
-
-import numpy as np
+from pathlib import Path, PurePath
+from typing import get_args
 
 from utils.console import warn
 from utils.errors import UserError
 from utils.media.background import run_ahead
-from utils.media.images import read_image
-from utils.media.sources import Source
+from utils.media.images import Header, read_header, read_image
+from utils.media.sources import Kind, Source
 from utils.media.streams import read_streams
-from utils.media.urls import fetched
+from utils.media.urls import LiveSourceError, fetched
 from utils.media.video import Frame, VideoReader
 
 BATCH_FRAMES, BATCH_BYTES = 8, 32 << 20  # a batch ends at either
 MAX_IMAGE_DOWNLOAD, MAX_VIDEO_DOWNLOAD = 256 << 20, 8 << 30  # bytes
+READ_THREADS = min(max((os.cpu_count() or 1) // 2, 1), 8)
 
-Report = Callable[[UserError], None]
 
+class FrameReader:
+    """Takes every `stride`th frame of videos and streams. A source that fails goes to `report`, and the rest go on."""
 
-def read_batches(sources: Sequence[Source], stride: int, report: Report) -> Generator[list[Frame], None, None]:
-    """All images, then each video, then all streams at once. A source that fails is reported, and the rest go on."""
-    images, videos, streams = ([one for one in sources if one.kind == kind] for kind in ("image", "video", "stream"))
-    threads = min(max((os.cpu_count() or 1) // 2, 1), 8)
-    with closing(run_ahead((partial(_still, source) for source in images), threads, BATCH_FRAMES)) as stills:
-        yield from _batched(_sound(stills, report))
-    for source in videos:
+    def __init__(self, stride: int, pixel_scale: float | None, report: Callable[[UserError], None]) -> None:
+        self.stride, self.pixel_scale, self.report = stride, pixel_scale, report
+        self.multipage = 0  # images of which only the first page was read
+        self._streams: list[Source] = []
+
+    def batches(self, sources: Sequence[Source]) -> Generator[list[Frame], None, None]:
+        """All images, then each video, then all streams at once."""
+        images, videos, self._streams = ([one for one in sources if one.kind == kind] for kind in get_args(Kind))
+        with closing(run_ahead((partial(self._still, one) for one in images), READ_THREADS, BATCH_FRAMES)) as stills:
+            yield from _batched(self._readable(images, stills))
+        for source in videos:
+            try:
+                yield from _video_batches(source, self.stride)
+            except UserError as error:
+                self._failed(source, error)
+        yield from read_streams(self._streams, self.stride, self.report)
+
+    def _still(self, source: Source) -> tuple[Frame, Header] | UserError:
         try:
-            yield from _video_batches(source, stride)
+            with _on_disk(source, MAX_IMAGE_DOWNLOAD) as path:
+                header = read_header(path)
+                return Frame(source, read_image(path, size=header.size, pixel_scale=self.pixel_scale)), header
         except UserError as error:
-            report(error)
-    yield from read_streams(streams, stride, report)
+            return error
 
+    def _readable(self, sources: list[Source], stills: Iterable[tuple[Frame, Header] | UserError]) -> Iterator[Frame]:
+        for source, still in zip(sources, stills, strict=True):
+            if isinstance(still, UserError):
+                self._failed(source, still)
+            else:
+                self.multipage += still[1].multipage
+                yield still[0]
 
-def read_still(source: Source) -> np.ndarray:
-    with _on_disk(source, MAX_IMAGE_DOWNLOAD) as path:
-        return read_image(path)
-
-
-def _still(source: Source) -> Frame | UserError:
-    try:
-        return Frame(source, read_still(source))
-    except UserError as error:
-        return error
-
-
-def _sound(stills: Iterable[Frame | UserError], report: Report) -> Iterator[Frame]:
-    for still in stills:
-        if isinstance(still, UserError):
-            report(still)
+    def _failed(self, source: Source, error: UserError) -> None:
+        if isinstance(error, LiveSourceError):  # cameras serve their streams under names such as video.jpg
+            name = source.name if source.kind == "video" else PurePath(f"{source.name}.mp4")
+            self._streams.append(replace(source, kind="stream", name=name))
         else:
-            yield still
+            self.report(error)
 
 
 def _video_batches(source: Source, stride: int) -> Iterator[list[Frame]]:

@@ -1,11 +1,13 @@
 """File names for results: safe whatever they are made from, and never shared by two sources."""
 
+import os
 import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from pathlib import PurePath
 
-MAX_NAME_BYTES = 150  # leaves room for numbers and a suffix, within the usual 255
+MAX_NAME_BYTES = 150
+MAX_STEM_BYTES = 225  # leaves room for two suffixes and the numbers of a frame and a crop, within the usual 255
 
 
 def safe_name(text: str) -> str:
@@ -14,6 +16,12 @@ def safe_name(text: str) -> str:
     name = re.sub(r'[\x00-\x1f\x7f/\\:*?"<>|]|^[. ]|[. ]$', "_", name)
     is_device = re.match(r"(con|prn|aux|nul|com\d|lpt\d)(\.|$)", name, re.IGNORECASE)  # on Windows
     return f"_{name}" if is_device or not name else name
+
+
+def short_stem(stem: str) -> str:
+    """A file's own stem, cut at its end if the names of its results would be too long."""
+    encoded = os.fsencode(stem)
+    return stem if len(encoded) <= MAX_STEM_BYTES else encoded[:MAX_STEM_BYTES].decode(errors="ignore")
 
 
 def unique_names(names: Iterable[PurePath]) -> list[PurePath]:

@@ -9,11 +9,13 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePath
 from typing import Literal
 
+from utils.console import say
 from utils.errors import UserError
 from utils.files import MAX_LIST_BYTES, read_lines, user_path
 from utils.media.images import IMAGE_SUFFIXES
-from utils.media.listing import absolute, list_files
-from utils.media.names import safe_name, unique_names, unique_stems
+from utils.media.listing import Skipped, absolute, list_files
+from utils.media.listing import _is_run_folder as is_run_folder
+from utils.media.names import safe_name, short_stem, unique_names, unique_stems
 from utils.media.urls import file_name, is_url, public_part
 from utils.wording import counted, listed
 
@@ -35,7 +37,10 @@ class Source:
 
 def find_sources(entries: Sequence[str]) -> list[Source]:
     """Each source once, with names that no two share: files keep their places below their common folder."""
-    found = [pair for entry in entries for pair in _expand(entry)]
+    skipped = Skipped()
+    found = [pair for entry in entries for pair in _expand(entry, skipped)]
+    if skipped:
+        say(f"Skipped: {skipped}")
     try:
         root = os.path.commonpath([folder for _, folder in found if folder] or [Path()])
     except ValueError:
@@ -61,7 +66,7 @@ def _name_apart(sources: Sequence[Source]) -> list[Source]:
     ]
 
 
-def _expand(entry: str) -> Iterator[_Found]:
+def _expand(entry: str, skipped: Skipped) -> Iterator[_Found]:
     """The locations that `entry` stands for, each file with the folder that its results are named from."""
     if is_url(entry):
         yield entry, None
@@ -70,32 +75,41 @@ def _expand(entry: str) -> Iterator[_Found]:
     if re.fullmatch(r"[0-9]{1,4}", entry) and not path.exists():
         yield int(entry), None
     elif _is_list(entry):
-        yield from _expand_list(path)
-    elif not (files := list(_files(entry))):
-        raise UserError(f"{entry}: no images or videos here. These are read: {' '.join(_SUFFIXES)}")
+        yield from _expand_list(path, skipped)
+    elif not (files := list(_files(entry, skipped))):
+        others = f" Skipped: {skipped}." if skipped else ""
+        raise UserError(f"{entry}: no images or videos here.{others} These are read: {' '.join(_SUFFIXES)}")
     else:
         yield from files
 
 
-def _matches(entry: str) -> list[Path]:
+def _matches(entry: str, skipped: Skipped) -> list[Path]:
     """A name is a glob only where no file has it, so `[1].jpg` and `day [1]/*.jpg` need no escaping."""
     path = user_path(entry)
     if path.exists():
         return [path]
     folder = next((parent for parent in path.parents if parent.exists()), Path(path.anchor))
     names = glob.glob(str(path.relative_to(folder)), root_dir=folder, recursive=True)  # noqa: PTH207
-    return [folder / name for name in sorted(names)]
+    runs: set[Path] = set()
+    if "**" in entry:  # it enters no run folder, as the listing of a folder does not
+        parents = {parent for name in names for parent in (Path(name), *Path(name).parents[:-1]) if parent.name}
+        runs = {parent for parent in parents if (folder / parent).is_dir() and is_run_folder(folder / parent)}
+        skipped.update("run folder" for run in runs if runs.isdisjoint(run.parents))
+    return [folder / name for name in map(Path, sorted(names)) if runs.isdisjoint((name, *name.parents))]
 
 
-def _files(entry: str) -> Iterator[tuple[Path, Path]]:
-    if not entry or not (matches := _matches(entry)):
+def _files(entry: str, skipped: Skipped) -> Iterator[tuple[Path, Path]]:
+    if not entry or not (matches := _matches(entry, skipped)):
         raise UserError(f"The source '{re.sub(r':[^/]*@', ':...@', entry)}' does not exist")  # it may be a mistyped URL
     for match in matches:
         if match.is_dir():
             folder = _absolute(match)
-            yield from ((match / Path(file).relative_to(folder), folder) for file in list_files(folder, _SUFFIXES))
+            files = list_files(folder, _SUFFIXES, skipped=skipped)
+            yield from ((match / Path(file).relative_to(folder), folder) for file in files)
         elif match.suffix.lower() in _SUFFIXES:
             yield match, _absolute(match).parent
+        else:
+            skipped.add(match.name)
 
 
 def _is_list(entry: str) -> bool:
@@ -103,13 +117,13 @@ def _is_list(entry: str) -> bool:
     return path.suffix.lower() == ".txt" and path.is_file()
 
 
-def _expand_list(path: Path) -> list[_Found]:
+def _expand_list(path: Path, skipped: Skipped) -> list[_Found]:
     found: list[_Found] = []
     faults = []
     for number, line in enumerate(read_lines(path, MAX_LIST_BYTES), 1):
         if line and not line.startswith("#"):
             try:
-                found += _expand(_entry_of(line, path.parent))
+                found += _expand(_entry_of(line, path.parent), skipped)
             except UserError as error:
                 faults.append(f"{path}:{number}: {error}")
     if faults:
@@ -125,7 +139,7 @@ def _entry_of(line: str, folder: Path) -> str:
     if is_url(line):
         return line
     spellings = (spelling for text in (line, line.replace("\\", "/")) for spelling in (str(folder / text), text))
-    entry = next((spelling for spelling in spellings if _matches(spelling)), line)
+    entry = next((spelling for spelling in spellings if _matches(spelling, Skipped())), line)
     if _is_list(entry):
         raise UserError("a list cannot name another list")
     return entry
@@ -136,11 +150,12 @@ def _describe(location: Path | str | int, root: str) -> Source:
         return Source("stream", location, f"camera {location}", PurePath(f"camera{location}.mp4"))
     if isinstance(location, Path):
         shown = os.fsencode(location).decode(errors="backslashreplace")
-        return Source(_kind(location.name), location, shown, _absolute(location).relative_to(root))
-    name, shown = file_name(location), public_part(location)
-    if (kind := _kind(name)) == "stream":
+        name = _absolute(location).relative_to(root)
+        return Source(_kind(location.name), location, shown, name.with_stem(short_stem(name.stem)))
+    file, shown = file_name(location), public_part(location)
+    if (kind := _kind(file)) == "stream":
         return Source(kind, location, shown, PurePath("stream.mp4"))
-    return Source(kind, location, f"{shown}/.../{name}", PurePath(safe_name(name)))
+    return Source(kind, location, f"{shown}/.../{file}", PurePath(safe_name(file)))
 
 
 def _kind(name: str) -> Kind:

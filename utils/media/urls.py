@@ -1,6 +1,7 @@
 """Sources on the network. Cameras take passwords before the host, in the path and in the query: none is ever shown."""
 
 import re
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path, PurePosixPath
@@ -12,10 +13,15 @@ from utils.errors import UserError
 
 SCHEMES = ("http", "https", "rtsp", "rtsps", "rtmp", "rtmps")
 TIMEOUT_SECONDS = 15  # to connect, and between two reads
+LIVE_SECONDS = 10  # a download of unknown length that lasts longer is a live stream
 
 _PARTS = re.compile(
     r"(?P<scheme>[a-z][a-z0-9+]+)://(?:[^/?#]*@)?(?P<host>[^/?#]*)(?P<path>[^?#]*)(?P<query>.*)", re.I | re.S
 )
+
+
+class LiveSourceError(UserError):
+    """What has the name of a file is a live stream."""
 
 
 def is_url(text: str) -> bool:
@@ -53,16 +59,22 @@ def fetched(url: str, shown: str, max_bytes: int) -> Iterator[Path]:
             _copy(url, path, max_bytes)
             yield path
         except UserError as error:
-            raise UserError(str(error).replace(str(path), shown)) from None
+            raise type(error)(str(error).replace(str(path), shown)) from None
 
 
 def _copy(url: str, path: Path, max_bytes: int) -> None:
     too_large = UserError(f"{path}: more than {max_bytes >> 20:,} MB are not fetched. Download the file first")
+    live = LiveSourceError(f"{path}: this is a live stream, not a file. detect.py reads it")
     try:
         with open_url(url, TIMEOUT_SECONDS) as response, path.open("wb") as file:
+            if response.headers.get_content_type() == "multipart/x-mixed-replace":  # Motion JPEG
+                raise live
+            deadline = time.monotonic() + LIVE_SECONDS if response.length is None else float("inf")
             if (response.length or 0) > max_bytes:
                 raise too_large
-            while chunk := response.read(1 << 20):
+            while chunk := response.read1(1 << 20):
+                if time.monotonic() > deadline:
+                    raise live
                 file.write(chunk)
                 if file.tell() > max_bytes:
                     raise too_large

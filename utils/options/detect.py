@@ -2,11 +2,12 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, ClassVar, Literal
+from typing import Annotated, ClassVar
 
-from pydantic import Field, NonNegativeInt, PositiveInt, field_validator
+from pydantic import Field, NonNegativeInt, PositiveInt
 
-from utils.options.base import IMGSZ_FLAG, Fraction, OneOrMore, Options, Side, Text
+from utils.options.base import IMGSZ_FLAG, Fraction, OneOrMore, Options, Text
+from utils.options.inference import NmsKind, Sides
 
 
 class DetectOptions(Options):
@@ -17,15 +18,15 @@ class DetectOptions(Options):
     source: Annotated[list[Text], OneOrMore, Field(min_length=1)]
     """Images, videos, folders, globs, URLs, camera numbers, or a .txt file that lists such sources"""
     data: Text = ""
-    """Dataset YAML whose class names replace the model's own"""
-    imgsz: Annotated[list[Side], OneOrMore, IMGSZ_FLAG] = [640]
-    """The size that images are fitted within, in pixels: one number, or height and width"""
+    """Dataset YAML whose class names and numbers replace the model's own; classes are matched by name"""
+    imgsz: Annotated[Sides | None, IMGSZ_FLAG] = None
+    """The size that images are fitted within: one number, or height and width; by default the training size, or 640"""
     conf_thres: Fraction = 0.25
     """Keep detections above this confidence"""
     iou_thres: Fraction = 0.45
     """NMS drops a box that overlaps a better one by more than this"""
-    nms: Literal["iou", "diou"] = "iou"
-    """What NMS measures overlap by; diou spares boxes whose centres lie apart"""
+    nms: NmsKind = "iou"
+    """diou spares boxes whose centres lie apart; vote averages close boxes; soft lowers an overlapped box's score"""
     max_det: PositiveInt = 1000
     """The most detections in an image"""
     classes: Annotated[list[NonNegativeInt], OneOrMore] | None = None
@@ -74,10 +75,3 @@ class DetectOptions(Options):
     not_offered: ClassVar[Mapping[str, str]] = {
         "update": "detection never rewrites weights, and best.pt holds no optimizer state to strip"
     }
-
-    @field_validator("imgsz")
-    @classmethod
-    def _height_and_width(cls, sides: list[int]) -> list[int]:
-        if len(sides) not in (1, 2):
-            raise ValueError("give one number, or height and width")
-        return sides

@@ -6,7 +6,8 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, PositiveInt, field_validator, model_validator
 
-from utils.options.base import IMGSZ_FLAG, Flag, Fraction, OneOrMore, Options, Side, Text, flag_of
+from utils.options.base import IMGSZ_FLAG, Flag, Fraction, OneOrMore, Options, Text, flag_of
+from utils.options.inference import Sides
 
 Format = Literal["onnx", "torchscript", "openvino"]
 
@@ -25,9 +26,9 @@ class ExportOptions(Options):
     include: Annotated[list[Format], OneOrMore, Field(min_length=1), Flag(metavar="FORMAT")] = ["torchscript", "onnx"]
     """Any of onnx, torchscript and openvino"""
     data: Text = ""
-    """Dataset YAML whose class names replace the model's own"""
-    imgsz: Annotated[list[Side], OneOrMore, Field(min_length=1, max_length=2), IMGSZ_FLAG] = [640]
-    """The input's size in pixels: one number, or height and width"""
+    """Dataset YAML whose class names replace the model's own; classes are matched by name"""
+    imgsz: Annotated[Sides | None, IMGSZ_FLAG] = None
+    """The input's size in pixels: one number, or height and width; by default the training size, or 640"""
     batch_size: Annotated[int, Field(ge=1, le=MAX_BATCH_SIZE)] = 1
     """Images in the input"""
     dynamic: bool = False

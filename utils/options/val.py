@@ -7,6 +7,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
 from utils.options.base import IMGSZ_FLAG, Fraction, OneOrMore, Options, Side, Text
+from utils.options.inference import NmsKind
 
 
 class ValOptions(Options):
@@ -18,14 +19,14 @@ class ValOptions(Options):
     """A checkpoint, a stock name or an exported model; several are an ensemble, but speed and study take each alone"""
     batch_size: PositiveInt = 32
     """The most images in a batch; results do not depend on it"""
-    imgsz: Annotated[Side, IMGSZ_FLAG] = 640
-    """Long side of the images, in pixels"""
+    imgsz: Annotated[Side | None, IMGSZ_FLAG] = None
+    """Long side of the images, in pixels; by default the size that the weights were trained at, or else 640"""
     conf_thres: Fraction | None = None
     """Keep detections above this confidence; by default 0.001, or 0.25 for --task speed"""
     iou_thres: Fraction | None = None
     """NMS drops a box that overlaps a better one by more than this; by default 0.6, or 0.45 for --task speed"""
-    nms: Literal["iou", "diou"] = "iou"
-    """What NMS measures overlap by; diou spares boxes whose centres lie apart"""
+    nms: NmsKind = "iou"
+    """diou spares boxes whose centres lie apart; vote averages close boxes; soft lowers an overlapped box's score"""
     max_det: PositiveInt | None = None
     """The most detections in an image; by default 300, or more where an image has more labels"""
     task: Literal["train", "val", "test", "speed", "study"] = "val"
@@ -81,6 +82,6 @@ class ValOptions(Options):
     def _check_together(self) -> Self:
         if self.is_series and (self.save_txt or self.save_conf or self.save_json):
             raise ValueError(f"--task {self.task} keeps no detections. Use --task val with the --save flags")
-        if self.task == "study" and "imgsz" in self.model_fields_set:
+        if self.task == "study" and self.imgsz:
             raise ValueError("--task study goes through its own sizes, so it takes no --imgsz")
         return self

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -27,23 +26,12 @@ from utils.reports.tables import text_width
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
+    from utils.evaluation.curves import Curves
+
 MOST_IN_LEGEND = 20  # more classes are drawn as one gray bundle
 MOST_NAMED = 120  # a larger confusion matrix has class numbers on its axes
 MOST_WITH_COUNTS = 20
 MOST_POINTS = 10_000  # of all classes' lines together, since drawing time goes by points
-
-
-@dataclass(frozen=True)
-class Curves:
-    """At IoU 0.5, for the k classes that have labels. Each row runs evenly from 0 to 1."""
-
-    classes: list[int]
-    names: list[str]
-    precision: np.ndarray  # (k, confidences)
-    recall: np.ndarray  # (k, confidences)
-    f1: np.ndarray  # (k, confidences)
-    peak: int  # the column of the highest mean F1
-    precision_by_recall: np.ndarray  # (k, recalls), as COCO interpolates it: a row's mean is its AP
 
 
 def plot_curves(curves: Curves, folder: Path) -> None:
@@ -88,8 +76,8 @@ def plot_curves(curves: Curves, folder: Path) -> None:
         save_figure(figure, folder / f"{stem}_curve.png")
 
 
-def plot_confusion(counts: np.ndarray, names: Sequence[str], path: Path) -> None:
-    """`counts` is (nc + 1, nc + 1), true class by predicted class, with background last.
+def plot_confusion(counts: np.ndarray, names: Sequence[str], path: Path, thresholds: str = "") -> None:
+    """`counts` is (nc + 1, nc + 1), true class by predicted class, with background last. `thresholds` is a caption.
 
     As in YOLOv5, true classes are drawn as columns, and colours are shares of the column.
     """
@@ -104,7 +92,7 @@ def plot_confusion(counts: np.ndarray, names: Sequence[str], path: Path) -> None
     side = float(np.clip(size * (0.105 if size > MOST_WITH_COUNTS + 1 else 0.4), 4.6, 12))  # inches
     edge = 0.55 + max(map(text_width, labels), default=4) * points / 72 * 0.62
 
-    figure, (axes,) = new_figure((edge + side + 0.3, edge + side + 0.7), margins=(edge, edge, 0.3, 0.7))
+    figure, (axes,) = new_figure((edge + side + 0.3, edge + side + 0.9), margins=(edge, edge, 0.3, 0.9))
     axes.set_axis_off()  # text alone costs a third of what ticks do
     cells, colours = rectangles(true + 0.5, predicted + 0.5, 1, 1), colormaps["Blues"](0.08 + 0.92 * shares)
     axes.add_collection(PolyCollection(cells, facecolors=colours, linewidths=0), autolim=False)
@@ -126,8 +114,8 @@ def plot_confusion(counts: np.ndarray, names: Sequence[str], path: Path) -> None
             axes.text(x + 0.5, y + 0.5, str(counts[x, y]), color=ink, fontsize=fitting, ha="center", va="center")
 
     inches = figure.dpi_scale_trans
-    note = "Darker cells hold more of their column."
-    figure.text(edge, edge + side + 0.38, "Confusion matrix", color=INK, fontsize=12, transform=inches)
+    note = f"{thresholds}\nDarker cells hold more of their column."
+    figure.text(edge, edge + side + 0.56, "Confusion matrix", color=INK, fontsize=12, transform=inches)
     figure.text(edge, edge + side + 0.14, note, color=MUTED, fontsize=9, transform=inches)
     figure.text(edge + side / 2, 0.15, "True", color=INK, ha="center", transform=inches)
     figure.text(0.15, edge + side / 2, "Predicted", color=INK, va="center", rotation=90, transform=inches)
