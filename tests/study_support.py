@@ -2,9 +2,8 @@
 
 import numpy as np
 
-from utils.reports.study_findings import METRIC_TITLES, Context
-from utils.study.analysis import analyse
-from utils.study.scores import RunScores, SplitScores
+from utils.study.analysis import Context, analyse
+from utils.study.scores import METRIC_TITLES, RunScores, SplitScores
 
 
 def made_up_run(score, classes):

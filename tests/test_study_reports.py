@@ -3,6 +3,7 @@
 import base64
 import csv
 import io
+import re
 from html.parser import HTMLParser
 
 import numpy as np
@@ -11,9 +12,9 @@ from PIL import Image, ImageColor
 
 from tests.study_support import made_up_findings
 from utils.reports import study_tables
-from utils.reports.study_findings import Outcome
 from utils.reports.study_page import write_reports
 from utils.reports.study_plots import OUTCOME_COLOURS, interval_plot
+from utils.study.statistics import Outcome
 
 AWKWARD = "=<script>$\\x$</script>:|_a,&%.yaml"
 CLASSES = [("<b>x</b>", 3), ("$x$", 1200), ("=SUM(A1)", 9), ("never labelled", 0)]
@@ -92,18 +93,28 @@ def test_runs_csv_keeps_the_diverged_run(folder):
 
 
 def test_markdown_is_escaped(folder):
-    text = (folder / "summary.md").read_text(encoding="utf-8")
+    text = re.sub(" +", " ", (folder / "summary.md").read_text(encoding="utf-8"))
     assert "| focal_eiou | 60.00 ± 9.90 | +10.00 [+9.64, +10.36] | 0 of 3 | better |" in text
     assert r"| =\<script\>\$\\x\$\</script\>:\|\_a,\&%.yaml | 36.67" in text
     assert "<i>" not in text
 
 
 def test_latex_is_escaped(folder):
-    text = (folder / "summary.tex").read_text(encoding="utf-8")
+    text = re.sub(" +", " ", (folder / "summary.tex").read_text(encoding="utf-8"))
+    assert re.findall(r"\\(\w+rule|hline)", text) == ["toprule", "midrule", "bottomrule"] * 3
     assert r"focal\_eiou & 60.00 $\pm$ 9.90 & $+$10.00 {[}$+$9.64, $+$10.36{]} & 0 of 3 & better \\" in text
     assert (
         r"script\textgreater{}\$\textbackslash{}x\$\textless{}/script\textgreater{}:\textbar{}\_a,\&\%.yaml &" in text
     )
+
+
+def test_a_difference_that_rounds_to_zero_has_no_minus(tmp_path):
+    findings = made_up_findings({"007": [0.5, 0.4], "1e3": [0.5 - 1e-8, 0.4 - 2e-8]})
+    write_reports(tmp_path, findings)
+    texts = [(tmp_path / name).read_text("utf-8") for name in ("summary.md", "summary.tex", "summary.csv")]
+    for text in *texts, study_tables.console_summary(findings):
+        assert not re.search(r"-\$?0\.00+\b", text)
+        assert re.search(r"^[| ]*007\b.*\n[| ]*1e3\b", text, re.MULTILINE)  # labels are not read as numbers
 
 
 def test_the_console_ends_with_the_verdict(findings):

@@ -7,8 +7,7 @@ from hypothesis import strategies as st
 from scipy import stats
 
 from tests.study_support import made_up_findings
-from utils.reports.study_findings import Outcome, Paired
-from utils.study.statistics import judge, pair, seeds_for_effect, seeds_needed
+from utils.study.statistics import Outcome, Paired, judge, pair, seeds_for_effect, seeds_needed
 
 STUDIES = 4000
 SLACK = 3 * np.sqrt(0.05 * 0.95 / STUDIES)  # three standard errors of a rate of 5%

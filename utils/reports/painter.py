@@ -1,6 +1,7 @@
 """Drawing in a second process. matplotlib holds the interpreter's lock, so a thread would stall the work instead.
 
-The process is a plain subprocess, not multiprocessing's: that would run a script without a `__main__` guard again.
+The process is a plain subprocess. That of concurrent.futures would run a script without a `__main__` guard again, and
+loky starts three processes, which outlive a parent that is killed.
 """
 
 import gc

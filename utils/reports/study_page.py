@@ -8,8 +8,10 @@ from jinja2 import Environment, StrictUndefined
 
 from utils.files import replacing
 from utils.reports import study_tables
-from utils.reports.study_findings import IOU_THRESHOLDS, METRIC_TITLES, VERDICT_SPLIT, VERDICT_TITLE, Findings
 from utils.reports.study_plots import OUTCOME_COLOURS, curve_plots, interval_plot
+from utils.study import points
+from utils.study.analysis import Findings
+from utils.study.scores import IOU_THRESHOLDS, METRIC_TITLES, VERDICT_SPLIT, VERDICT_TITLE
 
 PAGE = "report.html"
 _FULL_SHADE = 0.02  # a table whose differences are all below this AP stays pale
@@ -37,7 +39,7 @@ def _page(findings: Findings, intervals: bytes) -> str:
     return template.render(
         findings=findings,
         context=findings.context,
-        tables=study_tables,
+        formats=points,
         metric_titles=METRIC_TITLES,
         verdict_split=VERDICT_SPLIT,
         verdict_title=VERDICT_TITLE,

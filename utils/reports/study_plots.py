@@ -11,8 +11,10 @@ from matplotlib.ticker import MaxNLocator
 from matplotlib.transforms import blended_transform_factory
 
 from utils.reports.figures import INK, MUTED, add_legend, figure_bytes, new_figure, plain_text, shortened
-from utils.reports.study_findings import POINTS, VERDICT_TITLE, Findings, Outcome, Paired
-from utils.reports.study_tables import difference_with_interval
+from utils.study.analysis import Findings
+from utils.study.points import POINTS, difference_with_interval
+from utils.study.scores import VERDICT_TITLE
+from utils.study.statistics import Outcome, Paired
 
 OUTCOME_COLOURS = {
     Outcome.BASELINE: INK,

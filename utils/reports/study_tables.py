@@ -3,21 +3,15 @@
 import csv
 import io
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from utils.reports.study_findings import (
-    METRIC_TITLES,
-    POINTS,
-    VERDICT_METRIC,
-    VERDICT_SPLIT,
-    VERDICT_TITLE,
-    Findings,
-    Outcome,
-    Paired,
-)
-from utils.reports.tables import spreadsheet_text, text_table
+from utils.reports.tables import format_table, spreadsheet_text, text_table
+from utils.study.analysis import Findings
+from utils.study.points import difference_with_interval, mean_with_spread
+from utils.study.scores import METRIC_TITLES, VERDICT_METRIC, VERDICT_SPLIT, VERDICT_TITLE
+from utils.study.statistics import Outcome
 
 Table = list[list[str]]  # the header first
 
@@ -28,19 +22,6 @@ _LATEX_LETTERS = str.maketrans(
     | {"<": r"\textless{}", ">": r"\textgreater{}", "±": r"$\pm$"}
     | {"[": "{[}", "]": "{]}", "*": "{*}"}  # at the start of a row they would be arguments of the \\ before it
 )
-
-
-def points(value: float, sign: str = "") -> str:
-    return f"{value * POINTS:{sign}.2f}"
-
-
-def mean_with_spread(scores: Paired, at: int | tuple[int, int]) -> str:
-    return points(scores.mean[at]) + ("" if np.isnan(scores.spread[at]) else f" ± {points(scores.spread[at])}")
-
-
-def difference_with_interval(scores: Paired, at: int | tuple[int, int]) -> str:
-    interval = f" [{points(scores.low[at], '+')}, {points(scores.high[at], '+')}]"
-    return points(scores.difference[at], "+") + ("" if np.isnan(scores.margin[at]) else interval)
 
 
 def verdict_table(findings: Findings) -> Table:
@@ -70,19 +51,18 @@ def console_summary(findings: Findings) -> str:
 def markdown_summary(findings: Findings) -> str:
     blocks = [f"**{_markdown(findings.headline)}**", "\n".join(f"- {_markdown(x)}" for x in _sentences(findings))]
     for caption, table in _captioned(findings):
-        header, *rows = _joined(table, _markdown, " | ")
-        rule = " | ".join([":--"] + ["--:"] * (len(table[0]) - 1))
-        blocks += [_markdown(caption), "\n".join(f"| {line} |" for line in (header, rule, *rows))]
+        blocks += [_markdown(caption), format_table(table, _markdown, "pipe")]
     return "\n\n".join(blocks + [f"Note: {_markdown(note)}" for note in findings.context.notes]) + "\n"
 
 
 def latex_summary(findings: Findings) -> str:
     lines = [r"% Needs \usepackage{booktabs}"]
     for caption, table in _captioned(findings):
-        header, *rows = (rf"{line} \\" for line in _joined(table, _latex, " & "))
+        tabular = format_table(table, _latex, "latex_raw")  # tabulate's own escapes miss [, * and |
+        for rule in r"\toprule", r"\midrule", r"\bottomrule":
+            tabular = tabular.replace(r"\hline", rule, 1)
         lines += ["", r"\begin{table*}", r"\centering\footnotesize", rf"\caption{{{_latex(caption)}}}"]
-        lines += [rf"\begin{{tabular}}{{l{'r' * (len(table[0]) - 1)}}}", r"\toprule", header, r"\midrule", *rows]
-        lines += [r"\bottomrule", r"\end{tabular}", r"\end{table*}"]
+        lines += [tabular, r"\end{table*}"]
     return "\n".join(lines) + "\n"
 
 
@@ -129,10 +109,6 @@ def _sentences(findings: Findings) -> list[str]:
     ]
 
 
-def _joined(table: Table, escape: Callable[[str], str], separator: str) -> list[str]:
-    return [separator.join(map(escape, row)) for row in table]
-
-
 def _markdown(text: str) -> str:
     """An underscore within a word, and brackets that begin no link, need no backslash."""
     return re.sub(r"[\\`*<>|&$~#]|(?<![^\W_])_|_(?![^\W_])|(?<=\])\(", r"\\\g<0>", " ".join(text.split()))
@@ -143,7 +119,7 @@ def _latex(text: str) -> str:
 
 
 def _fraction(value: float) -> str | None:
-    return None if np.isnan(value) else f"{value:.6f}"
+    return None if np.isnan(value) else f"{value:z.6f}"
 
 
 def _csv(rows: Iterable[Sequence[object]]) -> str:

@@ -1,21 +1,29 @@
-"""Tables for the terminal, and users' text in tables for spreadsheets."""
+"""Tables in which users' text stays text: for the terminal, documents and spreadsheets."""
 
 import unicodedata
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+from tabulate import TableFormat, simple_separated_format, tabulate
+from wcwidth import wcwidth
 
 _FORMULA_STARTS = ("=", "+", "-", "@")
 
 
 def text_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
-    """The first column is aligned left and the others right. Floats get three decimals, and None is a dash."""
-    lines = [[_cell(value) for value in row] for row in (header, *rows)]
-    widths = [max(map(text_width, column)) for column in zip(*lines, strict=True)]
+    """For the terminal. Floats get three decimals, and None is a dash."""
+    return format_table([header, *rows], _cell, simple_separated_format("   "), headers=())
 
-    def aligned(cell: str, column: int) -> str:
-        padding = " " * (widths[column] - text_width(cell))
-        return padding + cell if column else cell + padding
 
-    return "\n".join("   ".join(map(aligned, line, range(len(line)))).rstrip() for line in lines)
+def format_table(
+    rows: Sequence[Sequence[Any]],
+    escape: Callable[[Any], str],
+    style: str | TableFormat,
+    headers: Sequence[str] = "firstrow",
+) -> str:
+    """In one of tabulate's styles. The first column is aligned left and the others right."""
+    cells, sides = [list(map(escape, row)) for row in rows], ["left"] + ["right"] * (len(rows[0]) - 1)
+    return tabulate(cells, headers, style, disable_numparse=True, colalign=sides)  # a class named 007 is no number
 
 
 def spreadsheet_text(cell: str) -> str:
@@ -24,12 +32,11 @@ def spreadsheet_text(cell: str) -> str:
 
 
 def _cell(value: object) -> str:
-    text = "-" if value is None else f"{value:.3f}" if isinstance(value, float) else str(value)
+    text = "-" if value is None else f"{value:z.3f}" if isinstance(value, float) else str(value)
     # A line break or an escape code in a name is shown, not obeyed.
     return "".join(repr(letter)[1:-1] if unicodedata.category(letter) == "Cc" else letter for letter in text)
 
 
 def text_width(text: str) -> int:
     """Terminal columns: none for a combining mark, two for a wide letter."""
-    visible = [letter for letter in text if unicodedata.category(letter) not in ("Mn", "Me", "Cf")]
-    return sum(2 if unicodedata.east_asian_width(letter) in "WF" else 1 for letter in visible)
+    return sum(max(wcwidth(letter), 0) for letter in text)

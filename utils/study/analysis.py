@@ -1,27 +1,57 @@
 """From the scores of single runs to a study's findings."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from utils.reports.study_findings import (
-    IOU_THRESHOLDS,
-    METRIC_TITLES,
-    VERDICT_METRIC,
-    VERDICT_SPLIT,
-    Context,
-    Findings,
-    Paired,
-)
-from utils.study.scores import RunScores, SplitScores
-from utils.study.statistics import pair
-from utils.study.verdict import arm_verdicts, headline, method, score_notes
+from utils.study.scores import IOU_THRESHOLDS, METRIC_TITLES, VERDICT_METRIC, VERDICT_SPLIT, RunScores, SplitScores
+from utils.study.statistics import Paired, pair
+from utils.study.verdict import ArmVerdict, arm_verdicts, headline, method, score_notes
 
-Grid = Sequence[Sequence[RunScores]]  # by arm and seed
+ScoreTable = Sequence[Sequence[RunScores]]  # by arm and seed
 
 
-def analyse(labels: Sequence[str], runs: Grid, classes: Sequence[tuple[str, int]], context: Context) -> Findings:
+@dataclass(frozen=True)
+class Context:
+    """What was run, in words."""
+
+    title: str
+    settings: dict[str, str]
+    losses: list[str]  # for each arm, its loss and whatever else sets it apart
+    notes: list[str]  # what a reader must know before trusting the verdict
+    command: str
+
+
+@dataclass(frozen=True)
+class Findings:
+    context: Context
+    headline: str
+    arms: list[ArmVerdict]  # the baseline first
+    method: list[str]  # paragraphs
+    scores: dict[str, dict[str, Paired]]  # by split and metric; a metric of a size that the split lacks is left out
+    epochs: list[int]  # those that were validated, counted from 1
+    by_epoch: Paired  # this and the rest are of the verdict's split
+    by_iou: Paired
+    classes: list[tuple[str, int]]  # the name and label count of each class that has labels
+    by_class: Paired
+
+    @property
+    def primary(self) -> Paired:
+        return self.scores[VERDICT_SPLIT][VERDICT_METRIC]
+
+    @property
+    def seeds(self) -> int:
+        return self.primary.values.shape[1]
+
+    @property
+    def scale_setters(self) -> list[int]:
+        """The arms, past the baseline, to which scales are fitted. Diverged runs' zeros would flatten the others."""
+        others = range(1, len(self.arms))
+        return [index for index in others if not self.arms[index].diverged_seeds] or list(others)
+
+
+def analyse(labels: Sequence[str], runs: ScoreTable, classes: Sequence[tuple[str, int]], context: Context) -> Findings:
     """`classes` holds each class's name and its count of labels in the verdict's split."""
     every_run = [run for arm in runs for run in arm]
     finished = next((run for run in every_run if not run.divergence), None)
@@ -48,16 +78,18 @@ def analyse(labels: Sequence[str], runs: Grid, classes: Sequence[tuple[str, int]
     )
 
 
-def _pair_metric(runs: Grid, split: str, metric: str) -> Paired:
+def _pair_metric(runs: ScoreTable, split: str, metric: str) -> Paired:
     return _pair(runs, split, lambda scores: scores.metrics[metric], ())
 
 
-def _pair(runs: Grid, split: str, read: Callable[[SplitScores], float | list[float]], shape: tuple[int, ...]) -> Paired:
+def _pair(
+    runs: ScoreTable, split: str, read: Callable[[SplitScores], float | list[float]], shape: tuple[int, ...]
+) -> Paired:
     """A diverged run scores 0. Leaving it out would judge its arm by the lucky seeds alone."""
     zero = np.zeros(shape)
     values = np.array([[zero if run.divergence else read(run.splits[split]) for run in arm] for arm in runs])
     return pair(values, _diverged(runs))
 
 
-def _diverged(runs: Grid) -> np.ndarray:
+def _diverged(runs: ScoreTable) -> np.ndarray:
     return np.array([[bool(run.divergence) for run in arm] for arm in runs])

@@ -1,21 +1,20 @@
 """The arms of a study: what `--losses` names, resolved to whole hyps."""
 
-import hashlib
-import inspect
 from collections import Counter
-from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from utils.assign import ASSIGNERS, register_assigner
 from utils.errors import UserError
 from utils.hyp import Hyp, parse_loss, parse_overrides
 from utils.metrics import BASES, loss_keys, register_loss
 from utils.options.compare import CompareOptions
+from utils.study.probes import Probe, probe_loss
 from utils.training.setup import resolve_hyp
 
-LOSS, LOSS_SOURCE = "loss", "loss source"  # the keys of a recipe that stand in place of the hyp's loss keys
+LOSS = "loss"  # in an arm's settings, it stands for all the loss keys
 
 
 @dataclass(frozen=True)
@@ -25,14 +24,18 @@ class Arm:
 
     @property
     def is_registered(self) -> bool:
-        """Whether its loss is a user's own."""
-        return BASES[self.hyp.base].function.__module__ != register_loss.__module__
+        """Whether its loss or its assigner is a user's own."""
+        modules = BASES[self.hyp.base].function.__module__, ASSIGNERS[self.hyp.assigner].__module__
+        return modules != (register_loss.__module__, register_assigner.__module__)
 
     @cached_property
-    def recipe(self) -> dict[str, Any]:
+    def settings(self) -> dict[str, Any]:
         """The hyp, in a form that is equal for all spellings of one arm, such as `alpha_ciou` and `ciou:alpha=3`."""
-        loss = {LOSS: self.hyp.loss_name, LOSS_SOURCE: _source_digest(BASES[self.hyp.base].function)}
-        return loss | self.hyp.model_dump(exclude=set(loss_keys()))
+        return {LOSS: self.hyp.loss_name} | self.hyp.model_dump(mode="json", exclude=set(loss_keys()))
+
+    @cached_property
+    def probe(self) -> Probe:
+        return probe_loss(self.hyp)
 
 
 def resolve_arms(options: CompareOptions) -> list[Arm]:
@@ -53,19 +56,7 @@ def resolve_arms(options: CompareOptions) -> list[Arm]:
         else:
             source = f"--losses {text}"
             arm = Arm(text, resolve_hyp(shared).updated(common_loss_keys | parse_loss(text, source), source))
-        if twin := next((other for other in arms if other.recipe == arm.recipe), None):
+        if twin := next((other for other in arms if other.settings == arm.settings), None):
             raise UserError(f"--losses: {twin.label} and {arm.label} are the same arm. Leave one out")
         arms.append(arm)
     return arms
-
-
-def changed_keys(before: Mapping[str, Any], after: Mapping[str, Any]) -> list[str]:
-    return [key for key in {**before, **after} if before.get(key) != after.get(key)]
-
-
-def _source_digest(function: Callable[..., Any]) -> str | None:
-    """People edit a loss between two calls, and its earlier runs must not pass for the new version's."""
-    try:
-        return hashlib.sha256(inspect.getsource(function).encode()).hexdigest()[:8]
-    except (OSError, TypeError):  # typed at a prompt, or no plain function
-        return None

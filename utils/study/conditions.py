@@ -2,18 +2,18 @@
 
 import hashlib
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from typing import Any, Self
 
 from pydantic import BaseModel
 
+from utils.changes import changed_keys, describe_changes
 from utils.checkpoints.loading import find_weights
 from utils.console import progress
+from utils.datasets.overlap import file_digest
 from utils.datasets.split import Dataset, Split
 from utils.options.base import flag_of
 from utils.options.compare import CompareOptions
 from utils.options.train import RunSettings
-from utils.study.arms import changed_keys
 from utils.yaml_file import find_yaml, read_yaml
 
 # Any option that is not listed here is a condition, so one that is added to the trainer is guarded by default.
@@ -36,10 +36,7 @@ class Conditions(BaseModel):
         return cls(settings=settings, contents=contents)
 
     def changes_since(self, before: Self) -> list[str]:
-        changes = [
-            f"{flag_of(name)} was {before.settings.get(name)}, and is now {self.settings.get(name)}"
-            for name in changed_keys(before.settings, self.settings)
-        ]
+        changes = describe_changes(before.settings, self.settings, flag_of)
         return changes + [f"{name} changed" for name in changed_keys(before.contents, self.contents)]
 
 
@@ -47,7 +44,7 @@ def model_digests(options: RunSettings) -> dict[str, str]:
     """Of the files that each run reads anew."""
     digests = {}
     if options.weights:
-        digests["the starting weights (--weights)"] = _file_digest(find_weights(options.weights))
+        digests["the starting weights (--weights)"] = file_digest(find_weights(options.weights))
     if options.cfg:
         architecture = read_yaml(find_yaml(options.cfg, "models"))
         digests["the architecture (--cfg)"] = _digest(ascii(sorted(architecture.items())).encode())
@@ -62,13 +59,8 @@ def _labels_digest(split: Split) -> str:
 def _images_digest(split: Split, workers: int) -> str:
     """Of the files' bytes, in order: dates change with every copy, and sizes miss an edit."""
     with ThreadPoolExecutor(max(workers, 1)) as pool:
-        digests = progress(pool.map(_file_digest, split.files), "Fingerprinting images", total=len(split))
+        digests = progress(pool.map(file_digest, split.files), "Fingerprinting images", total=len(split))
         return _digest(*(digest.encode() for digest in digests))
-
-
-def _file_digest(path: str | Path) -> str:
-    with Path(path).open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def _digest(*parts: bytes) -> str:

@@ -2,14 +2,14 @@
 
 from collections.abc import Iterator, Sequence
 
+from utils.changes import changed_keys
 from utils.checkpoints.format import Checkpoint
-from utils.datasets.split import Dataset
-from utils.metrics import LossSettings
+from utils.datasets.split import OVERLAP_NOTE, Dataset
+from utils.metrics import loss_keys
 from utils.options.compare import CompareOptions
-from utils.reports.study_findings import Context
-from utils.study.analysis import Grid
-from utils.study.arms import LOSS, LOSS_SOURCE, Arm, changed_keys
-from utils.study.verdict import listed
+from utils.study.analysis import Context, ScoreTable
+from utils.study.arms import LOSS, Arm
+from utils.study.verdict import join_words
 from utils.wording import counted
 
 _PAIRING_KEYS = {
@@ -19,7 +19,7 @@ _PAIRING_KEYS = {
         *("flipud", "fliplr", "mosaic", "mixup", "copy_paste"),
     ),
 }
-_STILL_HONEST = "The intervals still hold, but pairing narrows them less."
+_LESS_PAIRED = "The intervals still hold, but pairing narrows them less."
 _LEFT_OUT_NAMED = 6
 
 
@@ -27,14 +27,15 @@ def describe(options: CompareOptions, dataset: Dataset, arms: Sequence[Arm], not
     sizes = ", ".join(f"{len(split):,} {name}" for name, split in dataset.splits.items())
     start = f"from {options.weights}" if options.weights else "from scratch"
     settings = {
-        "Dataset": f"{options.data}: {sizes} images; classes: {len(dataset.names):,}",
+        "Dataset": f"{options.data}: {sizes} images; {counted(len(dataset.names), 'class')}",
         "Model": f"{options.cfg}, {start}" if options.cfg else options.weights,
         "Training": f"{counted(options.epochs, 'epoch')} at {options.imgsz} px, batch {options.batch_size}, "
         f"{options.optimizer}" + (f", label noise {options.label_noise:g}" if options.label_noise else ""),
         "Runs": f"{len(arms)} arms with {counted(options.seeds, 'seed')} each",
     }
     title = f"Box losses on {'/'.join(dataset.description.parts[-2:])}"
-    return Context(title, settings, arm_descriptions(arms), notes, options.command_line())
+    overlaps = [f"{name}: {OVERLAP_NOTE}" for name, split in dataset.splits.items() if split.overlaps_train]
+    return Context(title, settings, arm_descriptions(arms), overlaps + notes, options.command_line())
 
 
 def arm_descriptions(arms: Sequence[Arm]) -> list[str]:
@@ -45,17 +46,17 @@ def design_notes(options: CompareOptions, arms: Sequence[Arm], start: Checkpoint
     """What is known before any training."""
     notes = [*(_pretraining_notes(start, arms) if start else []), *_pairing_notes(arms)]
     if registered := [arm.label for arm in arms if arm.is_registered]:
-        notes.append(f"The loss of {listed(registered)} was registered from Python, as it must be to repeat the study.")
+        notes.append(f"Repeating the study needs your own loss or assigner, for {join_words(registered)}.")
     if options.image_weights:
-        notes.append(f"With --image-weights, each run's sample order follows its own scores. {_STILL_HONEST}")
+        notes.append(f"With --image-weights, each run's sample order follows its own scores. {_LESS_PAIRED}")
     return notes
 
 
-def run_notes(arms: Sequence[Arm], runs: Grid, left_out: Sequence[str]) -> list[str]:
+def run_notes(arms: Sequence[Arm], runs: ScoreTable, left_out: Sequence[str]) -> list[str]:
     notes = []
     if len(kinds := sorted({run.device for arm in runs for run in arm})) > 1:
         notes.append(
-            f"The runs were made on {listed(kinds)}, whose precision differs. That may pass for a loss's effect."
+            f"The runs were made on {join_words(kinds)}, whose precision differs. That may look like an effect of the loss."
         )
     if any(run.divergence for run in runs[0]):
         notes.append(
@@ -65,26 +66,26 @@ def run_notes(arms: Sequence[Arm], runs: Grid, left_out: Sequence[str]) -> list[
     if left_out:
         more = [f"{len(left_out) - _LEFT_OUT_NAMED} more"] if len(left_out) > _LEFT_OUT_NAMED else []
         notes.append(
-            f"This report leaves out finished runs of the study: {listed([*left_out[:_LEFT_OUT_NAMED], *more])}. "
+            f"This report leaves out finished runs of the study: {join_words([*left_out[:_LEFT_OUT_NAMED], *more])}. "
             "If they were dropped after their scores were seen, the intervals are too confident."
         )
     return notes
 
 
 def _pretraining_notes(start: Checkpoint, arms: Sequence[Arm]) -> Iterator[str]:
-    loss_keys = {key: value for key, value in (start.hyp or {}).items() if key in LossSettings.model_fields}
-    name = str(loss_keys.get("iou_type", "ciou"))  # YOLOv5's own weights name no loss, and were trained with CIoU
-    if favoured := [arm.label for arm in arms if _has_loss(arm, {**loss_keys, "iou_type": name})]:
+    keys = {key: value for key, value in (start.hyp or {}).items() if key in loss_keys()}
+    name = str(keys.get("iou_type", "ciou"))  # YOLOv5's own weights name no loss, and were trained with CIoU
+    if favoured := [arm.label for arm in arms if _has_loss(arm, {**keys, "iou_type": name})]:
         yield (
-            f"The starting weights were trained with the loss of {listed(favoured)}, which may favour it: "
+            f"The starting weights were trained with the loss of {join_words(favoured)}, which may favour it: "
             "the other arms must first adapt to theirs."
         )
 
 
-def _has_loss(arm: Arm, loss_keys: dict[str, object]) -> bool:
+def _has_loss(arm: Arm, keys: dict[str, object]) -> bool:
     """Weights may name a loss that is not registered here, so only names that end in the arm's base are resolved."""
-    base_matches = str(loss_keys["iou_type"]).removeprefix("alpha_").removeprefix("focal_") == arm.hyp.base
-    return base_matches and arm.hyp.updated(loss_keys, "the starting weights").loss_name == arm.hyp.loss_name
+    base_matches = str(keys["iou_type"]).removeprefix("alpha_").removeprefix("focal_") == arm.hyp.base
+    return base_matches and arm.hyp.updated(keys, "the starting weights").loss_name == arm.hyp.loss_name
 
 
 def _pairing_notes(arms: Sequence[Arm]) -> Iterator[str]:
@@ -92,12 +93,12 @@ def _pairing_notes(arms: Sequence[Arm]) -> Iterator[str]:
         changes = _other_changes(arms[0], arm)
         if unshared := [what for what, keys in _PAIRING_KEYS.items() if changes.keys() & set(keys)]:
             yield (
-                f"{arm.label} differs from the baseline in {listed(list(changes))}, so the two need not share their "
-                f"{listed(unshared)}. {_STILL_HONEST}"
+                f"{arm.label} differs from the baseline in {join_words(list(changes))}, so the two need not share their "
+                f"{join_words(unshared)}. {_LESS_PAIRED}"
             )
 
 
 def _other_changes(baseline: Arm, arm: Arm) -> dict[str, str]:
     """What sets `arm` apart beside its loss, by hyp key."""
-    keys = [key for key in changed_keys(baseline.recipe, arm.recipe) if key not in (LOSS, LOSS_SOURCE)]
-    return {key: f"{key} {arm.recipe[key]} (baseline {baseline.recipe[key]})" for key in keys}
+    keys = [key for key in changed_keys(baseline.settings, arm.settings) if key != LOSS]
+    return {key: f"{key} {arm.settings[key]} (baseline {baseline.settings[key]})" for key in keys}

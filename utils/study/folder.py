@@ -1,28 +1,33 @@
 """A study on disk.
 
-study.json          the conditions, and each arm's folder and recipe
-ARM/hyp.yaml        what the arm's runs train with
+study.json          the conditions, and each arm's folder and settings
 ARM/seed0/          an ordinary run folder
 ARM/seed0.json      its scores; a run is finished once this exists
 """
 
+import hashlib
+import inspect
 import itertools
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
-from pydantic import BaseModel, Field, ValidationError
+from pydantic import BaseModel, Field, ValidationError, model_validator
 
+from utils.changes import describe_changes
 from utils.errors import UserError
 from utils.files import exclusively, remove_partial_files, replacing
-from utils.study.arms import Arm, changed_keys
+from utils.hyp import Hyp
+from utils.media.listing import RUN_MARKER
+from utils.metrics import BASES
+from utils.study.arms import Arm
 from utils.study.conditions import Conditions
+from utils.study.probes import Probe, same
 from utils.study.scores import RunScores
 from utils.training.folder import RunFolder
-from utils.yaml_file import write_yaml
 
 Stored = TypeVar("Stored", bound=BaseModel)
 
@@ -33,30 +38,45 @@ _ELSEWHERE = "start a new study with another --name"
 class _ArmRecord(BaseModel):
     label: str
     folder: str = Field(pattern=r"^\w[\w.-]*$")  # so that it lies inside the study
-    recipe: dict[str, Any]
+    settings: dict[str, Any]
+    probe: Probe | None = None
+    source: str | None = None  # a digest of the loss function, which format 1 stored in place of a probe
 
 
-class _StudyRecord(BaseModel):
-    format: Literal[1] = 1
+class StudyRecord(BaseModel):
+    format: Literal[2] = 2
     conditions: Conditions
+    model_probe: Probe | None = None
     arms: list[_ArmRecord] = []
+
+    @model_validator(mode="before")
+    @classmethod
+    def _read_format_1(cls, record: Any) -> Any:
+        match record:
+            case {"format": 1, "arms": [*arms]}:
+                return record | {"format": 2, "arms": list(map(_arm_of_format_1, arms))}
+        return record
+
+
+def _arm_of_format_1(arm: Any) -> Any:
+    match arm:
+        case {"recipe": {"loss source": source, **settings}}:
+            return arm | {"settings": settings | {"assigner": "yolov5"}, "source": source}
+    return arm
 
 
 @dataclass(frozen=True)
-class Run:
+class StudyRun:
     """One arm with one seed."""
 
     label: str
     seed: int
     arm_folder: Path
+    hyp: Hyp = field(compare=False)
 
     @property
     def folder(self) -> Path:
         return self.arm_folder / f"seed{self.seed}"
-
-    @property
-    def hyp_file(self) -> Path:
-        return self.arm_folder / "hyp.yaml"
 
     @property
     def files(self) -> RunFolder:
@@ -78,8 +98,8 @@ class Run:
 
 
 @dataclass(frozen=True)
-class Plan:
-    runs: list[list[Run]]  # by arm and seed
+class StudyRuns:
+    by_arm: list[list[StudyRun]]  # and then by seed
     left_out: list[str]  # finished runs in the folder that were not asked for this time, as ARM/seedN
 
 
@@ -91,16 +111,26 @@ def claim(folder: Path) -> Iterator[None]:
         raise UserError(f"{folder} holds other files, and no {_RECORD}. Leave it, and {_ELSEWHERE}")
     with exclusively(folder):
         remove_partial_files(folder)
+        (folder / RUN_MARKER).touch()
         yield
 
 
-def plan_runs(folder: Path, conditions: Conditions, arms: Sequence[Arm], seeds: int) -> Plan:
+def stored_study(folder: Path) -> StudyRecord | None:
+    """None until a run has saved something, so an empty study folder accepts any options, such as a smaller batch."""
+    if (folder / _RECORD).exists() and (
+        any(folder.glob("*/seed*.json")) or any(folder.glob("*/seed*/weights/last.pt"))
+    ):
+        return _read(folder / _RECORD, StudyRecord, f"Restore it, or {_ELSEWHERE}")
+    return None
+
+
+def plan_runs(folder: Path, conditions: Conditions, model_probe: Probe, arms: Sequence[Arm], seeds: int) -> StudyRuns:
     """Start a study in `folder`, or add `arms` to the one that is there."""
-    record = _StudyRecord(conditions=conditions)
-    # A study that never saved anything, as after a batch too large for the GPU, binds nobody.
-    if any(folder.glob("*/seed*.json")) or any(folder.glob("*/seed*/weights/last.pt")):
-        record = _read(folder / _RECORD, _StudyRecord, f"Restore it, or {_ELSEWHERE}")
+    record = stored_study(folder) or StudyRecord(conditions=conditions)
+    record.model_probe = record.model_probe or model_probe
     changes = conditions.changes_since(record.conditions) + _arm_changes(record, arms)
+    if not changes and not same(record.model_probe, model_probe):
+        changes.append("the code of the model changed: it computes other values from the same weights")
     if changes:
         listed = "".join(f"\n  {change}" for change in changes)
         raise UserError(
@@ -111,36 +141,50 @@ def plan_runs(folder: Path, conditions: Conditions, arms: Sequence[Arm], seeds: 
     arm_folders = [folder / _enter(record, arm) for arm in arms]
     _write(folder / _RECORD, record)
     runs = [
-        [Run(arm.label, seed, place) for seed in range(seeds)] for arm, place in zip(arms, arm_folders, strict=True)
+        [StudyRun(arm.label, seed, place, arm.hyp) for seed in range(seeds)]
+        for arm, place in zip(arms, arm_folders, strict=True)
     ]
-    for arm, (first, *_) in zip(arms, runs, strict=True):
-        first.arm_folder.mkdir(exist_ok=True)
-        write_yaml(first.hyp_file, arm.hyp.as_dict())
     finished = {path.with_suffix("") for path in folder.glob("*/seed*.json")}
     left_out = finished - {run.folder for arm_runs in runs for run in arm_runs}
-    return Plan(runs, sorted(path.relative_to(folder).as_posix() for path in left_out))
+    return StudyRuns(runs, sorted(path.relative_to(folder).as_posix() for path in left_out))
 
 
-def _arm_changes(record: _StudyRecord, arms: Sequence[Arm]) -> list[str]:
-    """A label that now means another hyp: its file or its function was edited, or --hyp or --set changed."""
-    before = {arm.label: arm.recipe for arm in record.arms}
+def _arm_changes(record: StudyRecord, arms: Sequence[Arm]) -> list[str]:
+    """A label that now means another hyp, or a hyp whose loss now computes something else."""
+    before = {arm.label: arm.settings for arm in record.arms}
     labels_by_change: dict[str, list[str]] = {}
     for arm in arms:
-        for key in changed_keys(before.get(arm.label, arm.recipe), arm.recipe):
-            change = f"{key} was {before[arm.label].get(key)}, and is now {arm.recipe.get(key)}"
+        changes = describe_changes(before.get(arm.label, arm.settings), arm.settings)
+        if (entry := _entry_of(record, arm)) and _was_edited(entry, arm):
+            changes.append("the code of the loss or the assigner changed")
+        for change in changes:
             labels_by_change.setdefault(change, []).append(arm.label)
     return [f"{change}, in {', '.join(labels)}" for change, labels in labels_by_change.items()]
 
 
-def _enter(record: _StudyRecord, arm: Arm) -> str:
+def _entry_of(record: StudyRecord, arm: Arm) -> _ArmRecord | None:
+    return next((entry for entry in record.arms if entry.settings == arm.settings), None)
+
+
+def _was_edited(entry: _ArmRecord, arm: Arm) -> bool:
+    if entry.probe:
+        return not same(entry.probe, arm.probe)
+    if entry.source and arm.is_registered:
+        source = inspect.getsource(BASES[arm.hyp.base].function)
+        return not hashlib.sha256(source.encode()).hexdigest().startswith(entry.source)
+    return False
+
+
+def _enter(record: StudyRecord, arm: Arm) -> str:
     """The name of the arm's folder, after adding the arm to `record` where it is new."""
-    if known := next((entry for entry in record.arms if entry.recipe == arm.recipe), None):
+    if known := _entry_of(record, arm):
+        known.probe = known.probe or arm.probe
         return known.folder
     name = re.sub(r"[^a-z0-9_.]+", "-", arm.label.lower().removesuffix(".yaml"))[:60].strip("-.") or "arm"
     taken = {entry.folder for entry in record.arms}
     numbered = (f"{name}-{number}" for number in itertools.count(2))
     name = next(candidate for candidate in itertools.chain([name], numbered) if candidate not in taken)
-    record.arms.append(_ArmRecord(label=arm.label, folder=name, recipe=arm.recipe))
+    record.arms.append(_ArmRecord(label=arm.label, folder=name, settings=arm.settings, probe=arm.probe))
     return name
 
 

@@ -1,6 +1,5 @@
 """Bringing one run of a study to its end with the ordinary trainer, and scoring it."""
 
-import csv
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
@@ -15,12 +14,11 @@ from utils.evaluation.scoring import Metrics
 from utils.evaluation.validation import Validator
 from utils.inference.runtime import NetworkRuntime
 from utils.options.train import RunSettings, TrainOptions
-from utils.reports.study_findings import IOU_THRESHOLDS, METRIC_TITLES, VERDICT_METRIC
 from utils.study.conditions import Conditions, model_digests
-from utils.study.folder import Run
-from utils.study.scores import RunScores, SplitScores
+from utils.study.folder import StudyRun
+from utils.study.scores import IOU_THRESHOLDS, METRIC_TITLES, VERDICT_METRIC, RunScores, SplitScores
 from utils.training.data import TrainingData
-from utils.training.history import METRICS
+from utils.training.history import METRICS, History
 from utils.training.loop import Diverged
 from utils.training.workflow import train
 
@@ -33,7 +31,7 @@ class Runner:
     data: TrainingData
     conditions: Conditions
 
-    def finish(self, run: Run, device: torch.device, on_epoch: Callable[[int], None]) -> None:
+    def finish(self, run: StudyRun, device: torch.device, on_epoch: Callable[[int], None]) -> None:
         """Start or continue `run`, and write its scores."""
         for name, digest in model_digests(self.options).items():
             if digest != self.conditions.contents[name]:
@@ -41,25 +39,24 @@ class Runner:
         splits, divergence = {}, None
         with silence():
             try:
-                splits["val"] = _split_scores(train(self._train_options(run, device), self.data, on_epoch).last)
+                result = train(self._train_options(run, device), self.data, on_epoch, run.hyp)
+                splits["val"], history = _split_scores(result.last), result.history
             except Diverged as error:
-                divergence = str(error)
+                divergence, history = str(error), error.history
             if not divergence and "test" in self.data.dataset.splits:
                 runtime = NetworkRuntime(build_model(load_checkpoint(run.files.last)), device)
                 splits["test"] = _split_scores(self._test_validator(runtime).metrics)
-        run.write_scores(RunScores(device=device.type, by_epoch=_curve(run), splits=splits, divergence=divergence))
+        run.write_scores(RunScores(device=device.type, by_epoch=_curve(history), splits=splits, divergence=divergence))
 
-    def _train_options(self, run: Run, device: torch.device) -> TrainOptions:
+    def _train_options(self, run: StudyRun, device: torch.device) -> TrainOptions:
         values = self.options.model_dump(include=set(RunSettings.model_fields) - {"set", "label_smoothing"})
-        values |= {"hyp": run.hyp_file, "seed": run.seed, "patience": 0, "device": str(device)}
+        values |= {"hyp": run.files.hyp, "seed": run.seed, "patience": 0, "device": str(device)}
         values |= {"project": run.folder.parent, "name": run.folder.name, "exist_ok": True}
         if run.files.last.exists():
-            for name in (
-                "weights",
-                "cfg",
-                "skip_bad",
-            ):  # the trainer would compare how they are spelled, not their effect
-                del values[name]
+            # The study has checked what these mean. The trainer would compare how they are spelled.
+            values = {
+                name: value for name, value in values.items() if name not in ("weights", "cfg", "hyp", "skip_bad")
+            }
             values["resume"] = run.folder
         return TrainOptions.from_keywords(values)
 
@@ -85,9 +82,6 @@ def _split_scores(metrics: Metrics) -> SplitScores:
     )
 
 
-def _curve(run: Run) -> dict[int, float]:
-    if not run.files.results.exists():  # it diverged in its first epoch
-        return {}
+def _curve(history: History) -> dict[int, float]:
     column = f"metrics/{METRICS[VERDICT_METRIC]}"
-    with run.files.results.open(newline="") as file:
-        return {int(row["epoch"]) + 1: float(row[column]) for row in csv.DictReader(file) if row[column]}
+    return {epoch: row[column] for epoch, row in enumerate(history.rows, 1) if column in row}

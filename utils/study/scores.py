@@ -2,7 +2,22 @@
 
 from typing import Literal
 
+import numpy as np
 from pydantic import BaseModel
+
+METRIC_TITLES = {
+    "map": "mAP50-95",
+    "map50": "mAP50",
+    "map75": "mAP75",
+    "map75_95": "mAP75-95",
+    "map_small": "Small",
+    "map_medium": "Medium",
+    "map_large": "Large",
+}
+# The verdict rests on this one figure. A verdict on whichever of fourteen looks best would often be noise.
+VERDICT_SPLIT, VERDICT_METRIC = "val", "map"
+VERDICT_TITLE = f"{METRIC_TITLES[VERDICT_METRIC]} on {VERDICT_SPLIT}"
+IOU_THRESHOLDS = np.linspace(0.5, 0.95, 10)
 
 
 class SplitScores(BaseModel):

@@ -5,16 +5,47 @@ the baseline follows it closely, while another strays, and the pooled figure the
 So each difference is judged by its own spread.
 """
 
+from dataclasses import dataclass
+from enum import StrEnum
+
 import numpy as np
 from scipy import stats
-
-from utils.reports.study_findings import Outcome, Paired
 
 ERROR_RATE = 0.05  # of any false verdict in a study
 POWER = 0.8
 MAX_SEEDS_NEEDED = 100
 SPREAD_CONFIDENCE = 0.7  # seeds are planned for this upper bound of the spread, which few seeds mostly understate
 _NO_SPREAD = 1e-9  # differences that agree as closely as this differ by rounding alone
+
+
+class Outcome(StrEnum):
+    BASELINE = "baseline"
+    BETTER = "better"
+    WORSE = "worse"
+    INDISTINGUISHABLE = "indistinguishable"
+    DIVERGED = "diverged"
+    NO_VERDICT = "no verdict"
+
+
+@dataclass(frozen=True)
+class Paired:
+    """A score of every run, paired by seed with that of the first arm. NaN marks what cannot be known."""
+
+    values: np.ndarray  # (arms, seeds, ...)
+    differences: np.ndarray  # (arms, seeds, ...) from the baseline's run of the same seed
+    mean: np.ndarray  # (arms, ...), as are the rest
+    spread: np.ndarray  # standard deviation over seeds
+    difference: np.ndarray  # the mean of `differences`
+    difference_spread: np.ndarray
+    margin: np.ndarray  # half the width of the interval around `difference`
+
+    @property
+    def low(self) -> np.ndarray:
+        return self.difference - self.margin
+
+    @property
+    def high(self) -> np.ndarray:
+        return self.difference + self.margin
 
 
 def pair(values: np.ndarray, diverged: np.ndarray | None = None) -> Paired:

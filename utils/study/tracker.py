@@ -7,16 +7,15 @@ from contextlib import AbstractContextManager
 from tqdm import tqdm
 
 from utils.console import progress, say
-from utils.reports.study_findings import VERDICT_METRIC, VERDICT_SPLIT, VERDICT_TITLE
-from utils.reports.study_tables import points
-from utils.study.folder import Run
-from utils.study.scores import RunScores
+from utils.study.folder import StudyRun
+from utils.study.points import points
+from utils.study.scores import VERDICT_METRIC, VERDICT_SPLIT, VERDICT_TITLE, RunScores
 
 
 class Tracker(AbstractContextManager["Tracker"]):
     """Counts epochs. Those of earlier invocations, and those that a diverged run skips, do not count as speed."""
 
-    def __init__(self, pending: Sequence[Run], total_runs: int, epochs: int) -> None:
+    def __init__(self, pending: Sequence[StudyRun], total_runs: int, epochs: int) -> None:
         self._total_runs, self._epochs = total_runs, epochs
         self._epochs_left = dict.fromkeys(pending, epochs)
         self._trained, self._start = 0, time.monotonic()
@@ -31,12 +30,12 @@ class Tracker(AbstractContextManager["Tracker"]):
     def __exit__(self, *_: object) -> None:
         self._bar.close()
 
-    def on_epoch(self, run: Run, finished_epochs: int) -> None:
+    def on_epoch(self, run: StudyRun, finished_epochs: int) -> None:
         self._trained += 1
         self._epochs_left[run] = self._epochs - finished_epochs
         self._show()
 
-    def on_finish(self, run: Run, scores: RunScores) -> None:
+    def on_finish(self, run: StudyRun, scores: RunScores) -> None:
         del self._epochs_left[run]
         self._show()
         if scores.divergence:

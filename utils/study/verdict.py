@@ -1,15 +1,34 @@
 """A study's statistics in plain words."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
-from utils.reports.study_findings import POINTS, VERDICT_TITLE, ArmVerdict, Outcome, Paired
-from utils.reports.study_tables import difference_with_interval, points
-from utils.study.statistics import ERROR_RATE, MAX_SEEDS_NEEDED, POWER, SPREAD_CONFIDENCE, judge, seeds_needed
+from utils.study.points import POINTS, difference_with_interval, points
+from utils.study.scores import VERDICT_TITLE
+from utils.study.statistics import (
+    ERROR_RATE,
+    MAX_SEEDS_NEEDED,
+    POWER,
+    SPREAD_CONFIDENCE,
+    Outcome,
+    Paired,
+    judge,
+    seeds_needed,
+)
 from utils.wording import counted
 
 _BARELY_TRAINED = 0.01  # mAP50-95
+
+
+@dataclass(frozen=True)
+class ArmVerdict:
+    label: str
+    outcome: Outcome
+    diverged_seeds: list[int]
+    seeds_needed: int | None  # in all, for an indistinguishable arm; None otherwise, and past the cap
+    sentence: str
 
 
 def arm_verdicts(labels: Sequence[str], scores: Paired, diverged: np.ndarray) -> list[ArmVerdict]:
@@ -48,7 +67,7 @@ def headline(arms: Sequence[ArmVerdict], seeds: int) -> str:
     if worse:
         sentences.append(f"{_subject(worse)} worse.")
     if diverged := [baseline, *diverged] if arms[0].diverged_seeds else diverged:
-        sentences.append(f"Runs of {listed(diverged)} diverged.")
+        sentences.append(f"Runs of {join_words(diverged)} diverged.")
     return " ".join(sentences)
 
 
@@ -76,7 +95,7 @@ def method(comparisons: int) -> list[str]:
     ]
 
 
-def listed(words: Sequence[str]) -> str:
+def join_words(words: Sequence[str]) -> str:
     return " and ".join(filter(None, [", ".join(words[:-1]), words[-1]]))
 
 
@@ -85,7 +104,7 @@ def _barely_trained(scores: Paired) -> bool:
 
 
 def _subject(labels: Sequence[str]) -> str:
-    return f"{listed(labels)} {'is' if len(labels) == 1 else 'are'}"
+    return f"{join_words(labels)} {'is' if len(labels) == 1 else 'are'}"
 
 
 def _sentence(scores: Paired, arm: int, outcome: Outcome, baseline_diverged: bool) -> str:
@@ -99,5 +118,5 @@ def _sentence(scores: Paired, arm: int, outcome: Outcome, baseline_diverged: boo
     if scores.values.shape[1] == 1:
         return f"{figures}, which one seed cannot tell from chance."
     if _barely_trained(scores):
-        return f"{figures}, between models that have learned next to nothing."
-    return f"{figures} with every seed alike, which leaves no spread to judge it by."
+        return f"{figures}, between models that have learned almost nothing."
+    return f"{figures} with every seed, so there is no spread to judge it by."

@@ -9,21 +9,23 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from models.yolo import Model
 from utils.checkpoints.loading import load_checkpoint
 from utils.console import say, warn
 from utils.datasets.split import Dataset
 from utils.devices import select_devices
 from utils.errors import UserError
 from utils.options.compare import CompareOptions
-from utils.reports.study_findings import VERDICT_SPLIT, Findings
 from utils.reports.study_page import PAGE, write_reports
 from utils.reports.study_tables import console_summary
-from utils.study.analysis import analyse
+from utils.study.analysis import Findings, analyse
 from utils.study.arms import Arm, resolve_arms
 from utils.study.conditions import Conditions
 from utils.study.context import arm_descriptions, describe, design_notes, run_notes
-from utils.study.folder import Run, claim, plan_runs
+from utils.study.folder import StudyRun, claim, plan_runs, stored_study
+from utils.study.probes import probe_model
 from utils.study.runner import Runner
+from utils.study.scores import VERDICT_SPLIT
 from utils.study.tracker import Tracker
 from utils.study.workers import run_on_devices
 from utils.training.data import TrainingData
@@ -41,26 +43,32 @@ def compare(options: CompareOptions) -> StudyResult:
     """Make the runs that the study's folder lacks, and report on all."""
     if int(os.environ.get("WORLD_SIZE", 1)) > 1:
         raise UserError("A study starts its own processes. Run it without torchrun, with a list such as --device 0,1")
+    folder = options.project / options.name
+    stored = stored_study(folder)
     arms = resolve_arms(options)
     devices = select_devices(options.device)
     data = TrainingData.load(options, optional_splits=["test"])
-    options = _fit_to_model(options, arms[0], data.dataset.names)
+    model = _try_model(options, arms[0], data.dataset.names)
+    options = options.model_copy(update={"imgsz": fitting_imgsz(options.imgsz, model)})
     notes = design_notes(options, arms, load_checkpoint(options.weights) if options.weights else None)
     conditions = Conditions.of(options, data.dataset)
+    if stored and stored.conditions != conditions and data.dataset.whole_train is not None:
+        with_overlap = Conditions.of(options, data.with_overlap().dataset)
+        if with_overlap.contents == stored.conditions.contents:  # the study began with val or test images in train
+            data, conditions = data.with_overlap(), with_overlap
 
-    folder = options.project / options.name
     with claim(folder):
-        plan = plan_runs(folder, conditions, arms, options.seeds)
+        plan = plan_runs(folder, conditions, probe_model(model), arms, options.seeds)
         # Seed by seed, so that a study cut short can be reported with fewer --seeds.
-        pending = [run for seed_runs in zip(*plan.runs, strict=True) for run in seed_runs if not run.is_finished]
+        pending = [run for seed_runs in zip(*plan.by_arm, strict=True) for run in seed_runs if not run.is_finished]
         total = len(arms) * options.seeds
         say(f"Study: {folder}, with {total - len(pending)} of {total} runs finished")
         if pending:
             _introduce(options, arms, notes)
             with Tracker(pending, total, options.epochs) as tracker:
-                _make_runs(Runner(options, data, conditions), pending, devices[: len(pending)], arms, tracker)
+                _make_runs(Runner(options, data, conditions), pending, devices[: len(pending)], tracker)
 
-        scores = [[run.read_scores() for run in arm_runs] for arm_runs in plan.runs]
+        scores = [[run.read_scores() for run in arm_runs] for arm_runs in plan.by_arm]
         context = describe(options, data.dataset, arms, notes + run_notes(arms, scores, plan.left_out))
         findings = analyse([arm.label for arm in arms], scores, _classes(data.dataset), context)
         write_reports(folder, findings)
@@ -68,12 +76,12 @@ def compare(options: CompareOptions) -> StudyResult:
     return StudyResult(folder, findings)
 
 
-def _fit_to_model(options: CompareOptions, baseline: Arm, names: list[str]) -> CompareOptions:
-    """Build the model once, aloud: the runs are silent, and what they would refuse should not leave a folder."""
+def _try_model(options: CompareOptions, baseline: Arm, names: list[str]) -> Model:
+    """Build the model once, with its messages: the runs print none, and a refused study should leave no folder."""
     with torch.random.fork_rng([]):
         model = starting_model(options, baseline.hyp, names)
     freeze_layers(model, options.freeze)
-    return options.model_copy(update={"imgsz": fitting_imgsz(options.imgsz, model)})
+    return model
 
 
 def _introduce(options: CompareOptions, arms: Sequence[Arm], notes: Sequence[str]) -> None:
@@ -86,9 +94,7 @@ def _introduce(options: CompareOptions, arms: Sequence[Arm], notes: Sequence[str
     say()
 
 
-def _make_runs(
-    runner: Runner, runs: Sequence[Run], devices: Sequence[torch.device], arms: Sequence[Arm], tracker: Tracker
-) -> None:
+def _make_runs(runner: Runner, runs: Sequence[StudyRun], devices: Sequence[torch.device], tracker: Tracker) -> None:
     data, imgsz = runner.data, runner.options.imgsz
     try:
         if len(devices) == 1:
@@ -97,11 +103,8 @@ def _make_runs(
                 runner.finish(run, devices[0], partial(tracker.on_epoch, run))
                 tracker.on_finish(run, run.read_scores())
         else:
-            # Images that are to be kept go into one file, which all processes map.
-            cache = "disk" if data.keeps_in_memory(imgsz) else data.cache or "none"
-            TrainingData(data.dataset, cache, data.workers).images(imgsz)
-            runner = replace(runner, data=TrainingData(data.dataset, cache, data.workers))
-            run_on_devices(runner, runs, devices, {arm.hyp.base for arm in arms}, tracker)
+            with data.shared(imgsz) as shared:
+                run_on_devices(replace(runner, data=shared), runs, devices, tracker)
     except KeyboardInterrupt:
         raise KeyboardInterrupt("The same command continues the study") from None
 
