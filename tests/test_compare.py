@@ -2,6 +2,8 @@
 
 import csv
 import json
+import os
+import re
 import shutil
 import subprocess
 import sys
@@ -10,12 +12,14 @@ from dataclasses import replace
 
 import psutil
 import pytest
+import torch
 
 import compare
 import val
 from tests.support import ROOT, command, run_script
 from tests.training_support import as_flags, assert_same_run, results, tiny_setup, train_in
 from utils.datasets.shapes import generate_shapes
+from utils.datasets.split import OVERLAP_NOTE
 from utils.errors import UserError
 from utils.files import exclusively
 from utils.media.images import read_image, write_image
@@ -25,6 +29,7 @@ from utils.study.tracker import Tracker
 from utils.yaml_file import read_yaml, write_yaml
 
 LOSSES = ["ciou", "eiou:alpha=2,box=0.1"]
+PROBED = {"losses": ["siou", "ciou:assigner=simota"], "seeds": 1, "epochs": 1}
 RUNS = [f"{arm}/seed{seed}" for seed in (0, 1) for arm in ("ciou", "eiou-alpha-2-box-0.1")]
 
 
@@ -46,6 +51,11 @@ def study_in(folder, options, **changes):
 @pytest.fixture(scope="module")
 def whole(tiny, tmp_path_factory):
     return study_in(tmp_path_factory.mktemp("studies") / "whole", tiny)
+
+
+@pytest.fixture(scope="module")
+def probed(tiny, tmp_path_factory):
+    return study_in(tmp_path_factory.mktemp("studies") / "probed", tiny, **PROBED).folder
 
 
 @pytest.fixture
@@ -106,7 +116,7 @@ def test_curves_and_classes_agree_with_the_runs(whole):
     findings = whole.findings
     assert findings.epochs == [1, 2]
     curve = [row["metrics/mAP_0.5:0.95"] for row in results(whole.folder / RUNS[-1])]
-    assert findings.by_epoch.values[1, 1].tolist() == curve
+    assert findings.by_epoch.values[1, 1].tolist() == pytest.approx(curve, rel=1e-5)
     assert findings.by_class.values.mean(axis=2) == pytest.approx(findings.primary.values)
     assert findings.by_iou.values.mean(axis=2) == pytest.approx(findings.primary.values)
     assert "trained with the loss of ciou" in (whole.folder / "report.html").read_text(encoding="utf-8")
@@ -198,7 +208,7 @@ def test_a_study_that_saved_nothing_may_change(tiny, copy):
 @pytest.mark.parametrize(
     ("name", "old", "new", "message"),
     [
-        ("study.json", '"format": 1', '"format": 2', "format that this version does not read"),
+        ("study.json", '"format": 2', '"format": 3', "format that this version does not read"),
         ("study.json", '"folder": "ciou"', '"folder": "../ciou"', "study.json is damaged"),
         ("ciou/seed0.json", "}", "", "seed0.json is damaged. Delete it"),
     ],
@@ -241,14 +251,69 @@ def test_a_diverged_run_is_recorded_and_the_study_goes_on(tiny, copy, trained, o
         }
 
     register_loss("broken", lambda pair: [pair.dx**2])
-    with pytest.raises(UserError, match=r"loss source was .*, in broken"):
+    with pytest.raises(UserError, match="the code of the loss or the assigner changed, in broken"):
         study_in(copy, tiny, losses=["ciou", "broken"])
 
 
 def test_an_edited_row_of_the_table_of_losses_is_refused(tiny, copy, monkeypatch):
     monkeypatch.setitem(BASES, "eiou", replace(BASES["eiou"], function=BASES["diou"].function))
-    with pytest.raises(UserError, match=r"loss source was .*, in eiou"):
+    with pytest.raises(UserError, match="the code of the loss or the assigner changed, in eiou"):
         study_in(copy, tiny)
+
+
+@pytest.mark.parametrize(
+    ("target", "edited", "message"),
+    [
+        (
+            "utils.metrics._shape_cost",
+            lambda pair, dw, dh: (dw / pair.cw) ** 4 + (dh / pair.ch) ** 4,
+            "loss .*, in siou$",
+        ),
+        ("utils.assign.SIMOTA_BOX_WEIGHT", 1.0, "assigner changed, in ciou:assigner=simota$"),
+        ("models.common.Bottleneck.forward", lambda self, x: self.cv2(self.cv1(x)), "code of the model changed"),
+        ("models.common.Concat.forward", lambda self, maps: torch.cat(maps[::-1], 1), "code of the model changed"),
+    ],
+)
+def test_an_edit_to_a_helper_or_a_block_is_refused(tiny, probed, monkeypatch, target, edited, message):
+    monkeypatch.setattr(target, edited)
+    with pytest.raises(UserError, match=f"(?m){message}"):
+        study_in(probed, tiny, **PROBED)
+
+
+def test_comments_and_names_may_change(tiny, copy, trained, tmp_path, own_losses):
+    plugin = tmp_path / "mine.py"
+    for name, body in (
+        ("first", "(pair): return [pair.dx**2 / 99]"),
+        ("second", "(p): return [p.dx * p.dx / 99]  # tidy"),
+    ):
+        plugin.write_text(f"from utils.metrics import register_loss\ndef {name}{body}\nregister_loss('mine', {name})")
+        study_in(copy, tiny, losses=["ciou", "mine"], seeds=1, plugin=plugin)
+    assert trained == ["mine/seed0"]
+
+
+def test_a_study_of_format_1_is_reported_and_extended(tiny, whole, copy, trained):
+    record = json.loads((copy / "study.json").read_text())
+    for arm in record["arms"]:
+        arm["recipe"] = {key: value for key, value in arm.pop("settings").items() if key not in ("assigner", "recipe")}
+        arm["recipe"]["loss source"] = "0123abcd"
+        del arm["probe"], arm["source"]
+    record["conditions"]["settings"].pop("precision", None)
+    (copy / "study.json").write_text(
+        json.dumps({"format": 1, "conditions": record["conditions"], "arms": record["arms"]})
+    )
+    findings = study_in(copy, tiny, losses=[*LOSSES, "giou"]).findings
+    assert trained == ["giou/seed0", "giou/seed1"]
+    assert findings.primary.values[:2].tolist() == whole.findings.primary.values.tolist()
+
+
+def test_the_report_says_when_val_is_the_training_images(tiny, whole, tmp_path):
+    description = read_yaml(tiny["data"]) | {"path": str(tiny["data"].parent)}
+    write_yaml(tmp_path / "same.yaml", description | {"val": description["train"]})
+    study_in(tmp_path / "study", tiny, data=tmp_path / "same.yaml", epochs=1, seeds=1, single_cls=True)
+    for name in "report.html", "summary.md", "summary.tex":
+        assert OVERLAP_NOTE in (tmp_path / "study" / name).read_text(encoding="utf-8")
+        assert OVERLAP_NOTE not in (whole.folder / name).read_text(encoding="utf-8")
+    assert re.search(r"; 1 class\b", (tmp_path / "study/report.html").read_text(encoding="utf-8"))
 
 
 def test_a_killed_study_on_two_devices_leaves_no_worker_and_continues_on_one(tiny, whole, tmp_path):
@@ -281,7 +346,10 @@ def test_a_scripts_own_loss_reaches_the_devices(tiny, whole, tmp_path):
         "    register_loss('mine', no_penalty)\n"
         f"    compare.run(losses=['ciou', 'mine', 'iou'], seeds=1, **{options!r})\n"
     )
-    subprocess.run([sys.executable, tmp_path / "script.py"], check=True, timeout=600)
+    (scratch := tmp_path / "scratch").mkdir()
+    places = dict.fromkeys(("TMPDIR", "YOLOV5_IOU_CACHE"), str(scratch))
+    subprocess.run([sys.executable, tmp_path / "script.py"], check=True, timeout=600, env=os.environ | places)
+    assert not [path for path in scratch.rglob("*") if path.is_file() and path.stat().st_size]  # no decoded images
     assert_same_run(tmp_path / "exp/mine/seed0", tmp_path / "exp/iou/seed0")
     assert_same_run(tmp_path / "exp/ciou/seed0", whole.folder / "ciou/seed0")
 

@@ -56,7 +56,7 @@ def markdown_summary(findings: Findings) -> str:
 
 
 def latex_summary(findings: Findings) -> str:
-    lines = [r"% Needs \usepackage{booktabs}"]
+    lines = [r"% Needs \usepackage{booktabs}", *(f"% Note: {_latex(note)}" for note in findings.context.notes)]
     for caption, table in _captioned(findings):
         tabular = format_table(table, _latex, "latex_raw")  # tabulate's own escapes miss [, * and |
         for rule in r"\toprule", r"\midrule", r"\bottomrule":

@@ -56,7 +56,7 @@ def run_notes(arms: Sequence[Arm], runs: ScoreTable, left_out: Sequence[str]) ->
     notes = []
     if len(kinds := sorted({run.device for arm in runs for run in arm})) > 1:
         notes.append(
-            f"The runs were made on {join_words(kinds)}, whose precision differs. That may look like an effect of the loss."
+            f"The runs were made on {join_words(kinds)}, which round differently. That may look like a loss's effect."
         )
     if any(run.divergence for run in runs[0]):
         notes.append(
@@ -93,8 +93,8 @@ def _pairing_notes(arms: Sequence[Arm]) -> Iterator[str]:
         changes = _other_changes(arms[0], arm)
         if unshared := [what for what, keys in _PAIRING_KEYS.items() if changes.keys() & set(keys)]:
             yield (
-                f"{arm.label} differs from the baseline in {join_words(list(changes))}, so the two need not share their "
-                f"{join_words(unshared)}. {_LESS_PAIRED}"
+                f"{arm.label} differs from the baseline in {join_words(list(changes))}, so the two need not share "
+                f"their {join_words(unshared)}. {_LESS_PAIRED}"
             )
 
 

@@ -19,9 +19,8 @@ from pydantic import BaseModel, Field, ValidationError, model_validator
 
 from utils.changes import describe_changes
 from utils.errors import UserError
-from utils.files import exclusively, remove_partial_files, replacing
+from utils.files import RUN_MARKER, exclusively, remove_partial_files, replacing
 from utils.hyp import Hyp
-from utils.media.listing import RUN_MARKER
 from utils.metrics import BASES
 from utils.study.arms import Arm
 from utils.study.conditions import Conditions

@@ -79,7 +79,7 @@ def compare(options: CompareOptions) -> StudyResult:
 def _try_model(options: CompareOptions, baseline: Arm, names: list[str]) -> Model:
     """Build the model once, with its messages: the runs print none, and a refused study should leave no folder."""
     with torch.random.fork_rng([]):
-        model = starting_model(options, baseline.hyp, names)
+        model = starting_model(options, baseline.hyp.updated({"anchors": 0}), names)  # the same for any baseline
     freeze_layers(model, options.freeze)
     return model
 
