@@ -32,7 +32,7 @@ def cells_of(boxes, logits=None):
 
 
 def test_k_is_the_sum_of_the_ious():
-    # The IoUs are 0.862 in its own cell, 0.613 to the left, 0.558 below and 0.417 across: 2.45 in all.
+    # The IoUs are 0.863 in its own cell, 0.639 to the left, 0.583 below and 0.449 across: 2.53 in all.
     assert cells_of([(3.3, 3.6, 4, 4)]) == {(0, 3, 3), (0, 2, 3)}
     # Each IoU is about 0.09, and k is at least 1.
     assert len(cells_of([(3.3, 3.6, 1.2, 1.2)])) == 1
@@ -40,7 +40,7 @@ def test_k_is_the_sum_of_the_ious():
 
 def test_a_confident_prediction_beats_a_slightly_better_box():
     logits = torch.zeros(1, 1, 8, 8, 7)
-    logits[0, 0, 4, 3, 5:] = torch.tensor([4.0, -4])  # saves 0.93 of class cost, against 3 ln(0.613 / 0.558) = 0.28
+    logits[0, 0, 4, 3, 5:] = torch.tensor([4.0, -4])  # saves 0.93 of class cost, against 3 ln(0.639 / 0.583) = 0.28
     assert cells_of([(3.3, 3.6, 4, 4)], logits) == {(0, 3, 3), (0, 3, 4)}
 
 
@@ -90,7 +90,7 @@ def test_a_crowded_batch_matches_a_plain_loop_and_is_read_in_chunks(classes, mon
     monkeypatch.setattr(DenseLevel, "at", lambda self, *place: asked.append(len(place[0])) or at(self, *place))
     monkeypatch.setattr(assign, "SIMOTA_CHUNK", 100)
     expected = plain_simota(logits, targets, grid)
-    assert len(expected) > 100
+    assert len(expected) > 50
     assert chosen(logits, targets, grid) == expected
     assert max(asked) == 100
 

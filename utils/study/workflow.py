@@ -90,7 +90,9 @@ def _introduce(options: CompareOptions, arms: Sequence[Arm], notes: Sequence[str
     for note in notes:
         say(f"Note: {note}")
     if options.seeds < 3:
-        warn(f"{counted(options.seeds, 'seed')} can {'not' if options.seeds == 1 else 'hardly'} tell losses apart")
+        warn(
+            f"with {counted(options.seeds, 'seed')}, a study can show {'no' if options.seeds == 1 else 'almost no'} difference"
+        )
     say()
 
 
