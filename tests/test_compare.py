@@ -271,7 +271,7 @@ def test_an_edited_row_of_the_table_of_losses_is_refused(tiny, copy, monkeypatch
         ),
         ("utils.assign.SIMOTA_BOX_WEIGHT", 1.0, "assigner changed, in ciou:assigner=simota$"),
         ("models.common.Bottleneck.forward", lambda self, x: self.cv2(self.cv1(x)), "code of the model changed"),
-        ("models.fusion.Concat.forward", lambda self, maps: torch.cat(maps[::-1], 1), "code of the model changed"),
+        ("models.routing.Concat.forward", lambda self, maps: torch.cat(maps[::-1], 1), "code of the model changed"),
     ],
 )
 def test_an_edit_to_a_helper_or_a_block_is_refused(tiny, probed, monkeypatch, target, edited, message):
