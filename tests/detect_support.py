@@ -52,7 +52,9 @@ def files_in(folder):
 
 @contextmanager
 def serving(pages, login=None):
-    """Yield the host:port of a server. A page is bytes, or a list of JPEGs to send as an MJPEG stream."""
+    """Yield the host:port of a server. A page is bytes, a bytearray to send without its length, or a list of JPEGs
+    to send as an MJPEG stream.
+    """
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
@@ -61,6 +63,8 @@ def serving(pages, login=None):
                 self.answer(401, {"WWW-Authenticate": 'Basic realm="camera"', "Content-Length": "0"})
             elif page is None:
                 self.answer(404, {"Content-Length": "0"})
+            elif isinstance(page, bytearray):
+                self.answer(200, {}, page)
             elif isinstance(page, bytes):
                 self.answer(200, {"Content-Length": str(len(page))}, page)
             else:

@@ -12,7 +12,10 @@ from PIL import ExifTags, Image
 
 import detect
 from tests.detect_support import GIRAFFES, PHOTOS, STREET, ZEBRA, files_in, predictions, rows_of, serving
+from tests.evaluation_support import save_detector
 from tests.support import ROOT
+from utils.checkpoints.format import save_checkpoint
+from utils.checkpoints.loading import load_checkpoint
 from utils.detection.api import load
 from utils.hyp import load_hyp
 from utils.loss import ComputeLoss
@@ -255,3 +258,57 @@ def test_bad_input_names_its_fault(model, zebra):
         model(zebra)
     with pytest.raises(model.Error, match=r"gone\.pt does not exist"):
         hub("custom", "gone.pt")
+
+
+def test_render_draws_on_the_array_of_a_webcam_script(model, zebra):
+    original = np.array(Image.open(zebra))
+    frame, read_only, flipped = original.copy(), original.copy(), original[..., ::-1].copy()[..., ::-1]
+    read_only.flags.writeable = False
+    results = model([frame, read_only, flipped], SIZE)
+    for _ in range(2):
+        pictures = results.render()
+        assert [np.array_equal(array, original) for array in (frame, read_only, flipped)] == [False, True, True]
+        assert all(np.array_equal(picture, frame) for picture in pictures)
+
+
+def test_what_hub_scripts_ask_of_a_model_and_its_results(model, zebra, street):
+    assert model.float() is model
+    assert next(model.parameters()).dtype == torch.float32
+    assert model.model(torch.zeros(1, 3, 64, 64))[0].shape == (1, 252, 85)
+    assert (dict(model.names.items())[22], model.names.get(80), model.names[:2]) == (
+        "zebra",
+        None,
+        ["person", "bicycle"],
+    )
+    results = model([zebra, zebra], SIZE)
+    assert (results.n, results.s, results.ims[1].shape) == (2, (2, 3, 192, 256), (425, 640, 3))
+    assert [time > 0 for time in results.t] == [True] * 3
+    model.names = {index: f"c{index}" for index in range(80)}
+    assert str(model(zebra, SIZE)).endswith("1 c22")
+
+    assert results.save(exist_ok=True) == results.save(exist_ok=True) == Path("runs/detect/exp")
+    assert [results.save(save_dir="out", exist_ok=flag).name for flag in (True, True, False)] == ["out", "out", "out2"]
+    results.crop(exist_ok=True)
+    assert Path("runs/detect/exp/crops/zebra").is_dir()
+
+
+def test_a_cap_is_reported(model, street, capsys):
+    model.max_det = 1
+    model(street, SIZE)
+    assert "1 image had more than 1 detection" in capsys.readouterr().err
+
+
+def test_a_plugin_brings_the_blocks_of_a_checkpoint(tmp_path):
+    (tmp_path / "mine.py").write_text(
+        "from models.catalog import register_block\n"
+        "from models.common import Conv\n"
+        "class ConvOfMine(Conv): pass\n"
+        "register_block(ConvOfMine)\n"
+    )
+    checkpoint = load_checkpoint(save_detector(tmp_path / "best.pt"))
+    checkpoint.architecture["backbone"][0][2] = "ConvOfMine"
+    save_checkpoint(checkpoint, tmp_path / "best.pt")
+    with pytest.raises(Exception, match="ConvOfMine"):
+        hub("custom", tmp_path / "best.pt")
+    model = hub("custom", tmp_path / "best.pt", plugin=tmp_path / "mine.py")
+    assert type(model.model.model[0]).__name__ == "ConvOfMine"

@@ -174,3 +174,50 @@ def test_urls_that_fail_are_reported_together(run, monkeypatch):
     reasons = "the server answered with status 404", "(page): damaged", "huge.jpg: more than 1 MB", "401"
     assert all(reason in str(caught.value) for reason in reasons)
     assert "s3cret" not in str(caught.value)
+
+
+@pytest.mark.parametrize("source", [".", "**/*.jpg", "**"])
+@pytest.mark.parametrize("project", ["runs/detect", "out"])
+def test_earlier_results_are_no_input_unless_they_are_named(run, source, project, capsys):
+    folders = [run(source, project=project, save_crop=True) for _ in range(3)]
+    assert [len(predictions(folder)) for folder in folders] == [2, 2, 2]
+    assert "run folder" in capsys.readouterr().out
+    assert len(shown(str(folders[0] / "**/1.jpg"))) == 2
+    assert len(shown(str(folders[0]))) == 2 + 3  # and the crops
+
+
+def test_every_file_is_read_or_counted(run, capsys):
+    zebra = Image.open("photos/a/1.jpg")
+    zebra.save("photos/pages.tif", save_all=True, append_images=[zebra, zebra])
+    for name in "1.dng", "2.DNG", "notes.txt":
+        Path("photos", name).touch()
+    for source in "photos", "photos/*":
+        assert len(predictions(run(source))) == 3
+        printed = capsys.readouterr()
+        assert "Skipped: 2 .dng files, 1 .txt file" in printed.out
+        assert "Only the first page was read of 1 image" in printed.err
+    with pytest.raises(UserError, match=r"no images or videos here\. Skipped: 1 \.dng file"):
+        run("photos/1.dng")
+
+
+def test_a_heic_photo_is_read(run):
+    pillow_heif = pytest.importorskip("pillow_heif")
+    pillow_heif.from_pillow(Image.open("photos/a/1.jpg").resize((256, 170))).save("IMG_1.HEIC")
+    folder = run("IMG_1.HEIC")
+    assert names_in(predictions(folder)[0]) == ["zebra"]
+    assert Image.open(folder / "IMG_1.jpg").size == (256, 170)
+
+
+def test_images_that_lose_detections_to_the_limit_are_counted(run, capsys):
+    run("photos", max_det=2)  # there are exactly two giraffes
+    assert not capsys.readouterr().err
+    run("photos", max_det=1)
+    assert "1 image had more than 1 detection, and the rest were dropped. Raise --max-det" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("stem", ["a" * 250, "사" * 83])
+def test_names_at_the_file_system_s_limit(run, stem):
+    for name in f"{stem}.jpg", f"{stem[:-1]}b.jpg":
+        shutil.copyfile("photos/a/1.jpg", name)
+    folder = run("*.jpg", save_crop=True, save_txt=True)
+    assert [len(files_in(folder / part)) for part in ("crops", "labels", ".")] == [2, 2, 7]

@@ -26,7 +26,7 @@ from utils.datasets.shapes import generate_shapes
 from utils.errors import UserError
 from utils.exporting import onnx_nms, workflow
 from utils.inference.backends import import_onnxruntime, openvino_core
-from utils.inference.exported import load_exported
+from utils.inference.exported import Exported, load_exported
 from utils.inference.runtime import Network
 from utils.yaml_file import write_yaml
 
@@ -368,3 +368,19 @@ def test_torchscript_that_is_more_than_a_trace_is_not_run(tmp_path):
     with pytest.raises(UserError, match="more than a traced network"):
         load_exported(tmp_path / "code.torchscript", CPU)
     assert not (tmp_path / "ran").exists()
+
+
+def test_torchscript_names_may_be_a_dict_with_text_keys(static, tmp_path):
+    """As YOLOv5's latest releases write them."""
+    names = {"1": "dog", "0": "cat"}
+    config = json.dumps({"shape": [1, 3, 64, 64], "stride": 16, "names": names})
+    torch.jit.load(static / "best.torchscript").save(tmp_path / "new.torchscript", _extra_files={"config.txt": config})
+    assert load_exported(tmp_path / "new.torchscript", CPU).names == ["cat", "dog"]
+
+
+def test_the_check_runs_without_tf32(weights, tmp_path, monkeypatch):
+    """A stand-in for a GPU, whose output is off wherever TF32 is allowed."""
+    run = Exported.__call__
+    monkeypatch.setattr(Exported, "__call__", lambda *given: run(*given) + 0.04 * torch.backends.cudnn.allow_tf32)
+    assert exported(weights, tmp_path, "torchscript").exists()
+    assert torch.backends.cudnn.allow_tf32

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -81,6 +83,62 @@ def test_diou_equals_the_textbook_loop(threshold):
         if not clashes[index, kept].any():
             kept.append(index)
     torch.testing.assert_close(suppress(candidates, settings), rows[kept])
+
+
+def soft_nms_by_the_textbook(rows, settings):
+    rows, kept = rows.clone(), []
+    while len(rows) and len(kept) < settings.max_det:
+        best = int(rows[:, 4].argmax())
+        kept.append(rows[best])
+        rows = torch.cat([rows[:best], rows[best + 1 :]])
+        overlaps = ops.box_iou(kept[-1][None, :4], rows[:, :4])[0]
+        clashes = (overlaps > settings.iou) & ((rows[:, 5] == kept[-1][5]) | settings.agnostic)
+        rows[clashes, 4] *= 1 - overlaps[clashes]
+        rows = rows[rows[:, 4] > settings.conf]
+    return torch.stack(kept)
+
+
+@pytest.mark.parametrize("more", [{}, {"conf": 0.01, "multi_label": True, "max_det": 200}, {"agnostic": True}])
+def test_soft_nms_equals_the_textbook_loop(more):
+    candidates, settings = crowd(2, 400), NmsSettings(kind="soft", **more)
+    expected = soft_nms_by_the_textbook(ranked(candidates, settings), settings)
+    assert not torch.isin(expected[:, 4], ranked(candidates, settings)[:, 4]).all()  # some were lowered
+    torch.testing.assert_close(suppress(candidates, settings), expected)
+
+
+@pytest.mark.parametrize("more", [{}, {"iou": 0.7, "multi_label": True}, {"agnostic": True}])
+def test_voting_equals_the_textbook_loop(more):
+    candidates, settings = crowd(3, 600), NmsSettings(kind="vote", **more)
+    voters, plain = ranked(candidates, replace(settings, conf=0.001)), by_torchvision(candidates, settings)
+    expected = plain.clone()
+    for row in expected:
+        near = ops.box_iou(row[None, :4], voters[:, :4])[0] >= max(settings.iou, 0.6)
+        near &= (voters[:, 5] == row[5]) | settings.agnostic
+        row[:4] = (voters[near, :4] * voters[near, 4:5]).sum(0) / voters[near, 4].sum()
+    assert (expected - plain).abs().max() > 5
+    torch.testing.assert_close(suppress(candidates, settings), expected, atol=1e-3, rtol=0)
+
+
+def test_voting_and_soft_nms_on_a_worked_example():
+    candidates = torch.tensor([box(0, 0, 10, 10, 0.9), box(2, 0, 10, 10, 0.6)])  # IoU = 80 / 120
+    assert suppress(candidates, NmsSettings(kind="vote")).tolist() == [pytest.approx([-4.2, -5, 5.8, 5, 0.9, 0])]
+    assert suppress(candidates, NmsSettings(conf=0.1, kind="soft"))[:, 4].tolist() == pytest.approx([0.9, 0.2])
+
+
+@pytest.mark.parametrize("kind", ["iou", "diou", "vote", "soft"])
+@pytest.mark.parametrize("max_det", [20, 300])
+def test_a_batch_gives_each_image_s_own_result_and_only_that_goes_to_the_host(kind, max_det, monkeypatch):
+    batch = [crowd(seed, count) for seed, count in [(0, 0), (1, 700), (1, 700), (2, 3), (0, 0)]]
+    settings = NmsSettings(conf=0.05, max_det=max_det, multi_label=True, kind=kind)
+    expected = [suppress(candidates, settings) for candidates in batch]
+    copied = []
+    monkeypatch.setattr(torch.Tensor, "numpy", None)
+    monkeypatch.setattr(torch.Tensor, "cpu", lambda tensor: copied.append(len(tensor)) or tensor)
+    found = nms.suppress(batch, settings)
+    monkeypatch.undo()
+    torch.testing.assert_close(found, expected)
+    assert copied == [sum(map(len, expected))] * 2  # the boxes, and their image numbers
+    assert [len(rows) for rows in nms.suppress(batch[:1], settings)] == [0]
 
 
 def test_diou_spares_a_neighbour_that_iou_drops():

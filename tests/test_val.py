@@ -93,6 +93,7 @@ def test_metrics_json(options, out):
     assert metrics.pop("per_class")[0] == pytest.approx(red)
     assert metrics.pop("map_by_iou") == pytest.approx([mean] * 10)
     assert 0.3 < metrics.pop("confidence") < 0.64
+    assert metrics.pop("overlaps_train") is False
     assert metrics == pytest.approx(
         {"images": 3, "labels": 4, "precision": 1, "recall": 5 / 6, "map_medium": None, "map_large": None}
         | dict.fromkeys(("map", "map50", "map75", "map_small"), mean)

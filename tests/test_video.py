@@ -167,6 +167,22 @@ def test_a_video_url_is_fetched(run):
     assert (numbers_in(frames), rate) == ([0, 1, 2, 3, 4], 10)
 
 
+@pytest.mark.parametrize(("path", "output"), [("video.jpg", "video.jpg.mp4"), ("live.mp4", "live.mp4")])
+def test_motion_jpeg_under_a_file_s_name_is_a_stream(run, path, output):
+    with serving({f"/{path}": jpegs(ramp(7))}) as host:
+        folder = run(f"http://{host}/{path}", imgsz=32)
+    assert numbers_in(play(folder / output)[0]) == list(range(7))
+
+
+@pytest.mark.parametrize("patience", [0, 60])
+def test_a_video_of_unknown_length_is_a_stream_once_its_download_goes_on(run, monkeypatch, capsys, patience):
+    monkeypatch.setattr("utils.media.urls.LIVE_SECONDS", patience)
+    with serving({"/live.avi": bytearray(write_video(Path("local.avi"), ramp(5)).read_bytes())}) as host:
+        folder = run(f"http://{host}/live.avi", imgsz=32)
+    assert numbers_in(play(folder / "live.mp4")[0]) == list(range(5))
+    assert ("the stream ended" in capsys.readouterr().out) == (not patience)
+
+
 def test_streams_are_read_side_by_side_to_their_ends(run, zebra, capsys):
     with serving({"/one": jpegs([zebra] * 2), "/two": jpegs(ramp(7))}) as host:
         Path("streams.txt").write_text(f"http://{host}/one\nhttp://{host}/two\n")

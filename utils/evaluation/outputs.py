@@ -64,7 +64,9 @@ def print_notes(validator: Validator, validation: Validation) -> None:
 def save_validation(folder: Path, validator: Validator, validation: Validation, painter: Painter | None) -> None:
     """Write metrics.json and, with a `painter`, the curves, the confusion matrix and the val_batch pictures."""
     metrics = validation.metrics
-    figures = metrics.as_dict() | ({"overlaps_train": True} if validator.split.overlaps_train else {})
+    figures = metrics.as_dict() | {"overlaps_train": validator.split.overlaps_train}
+    if validation.delivered is None:  # this threshold would not be one for detect.py
+        figures["confidence"] = None
     with replacing(folder / "metrics.json") as partial:
         partial.write_text(json.dumps(figures, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
     for stale in [file for pattern in PICTURES for file in folder.glob(pattern)]:

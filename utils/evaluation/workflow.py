@@ -35,7 +35,7 @@ STUDY_SIZES = range(256, 1537, 128)
 
 
 def validate(options: ValOptions) -> Result | list[Result]:
-    with nullcontext() if options.noplots or options.task == "speed" else Painter() as painter:
+    with nullcontext() if options.noplots or options.map_only or options.task == "speed" else Painter() as painter:
         name = "val" if options.is_series else options.task
         is_submission = name == "test" and options.save_json  # a challenge keeps its test labels to itself
         dataset = load_dataset(
@@ -67,7 +67,9 @@ def _single(options: ValOptions, dataset: Dataset, reader: ImageReader, painter:
     dataset.list_skipped(folder)
 
     validator = _validator(options, reader, runtime, classes, side)
-    validation = validator.as_detected(runtime, validator(runtime), _settings(options, DETECT_NMS))
+    validation = validator(runtime)
+    if not options.map_only:
+        validation = validator.as_detected(runtime, validation, _settings(options, DETECT_NMS))
     print_table(validation.metrics, per_class=options.verbose or len(dataset.names) < BRIEF_FROM_CLASSES)
     print_notes(validator, validation)
     say("Milliseconds an image: {:.1f} preparing, {:.1f} inference, {:.1f} NMS".format(*validation.times))

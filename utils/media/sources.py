@@ -13,7 +13,7 @@ from utils.console import say
 from utils.errors import UserError
 from utils.files import MAX_LIST_BYTES, read_lines, user_path
 from utils.media.images import IMAGE_SUFFIXES
-from utils.media.listing import Skipped, absolute, list_files
+from utils.media.listing import HEIC_SUFFIXES, Skipped, absolute, list_files
 from utils.media.listing import _is_run_folder as is_run_folder
 from utils.media.names import safe_name, short_stem, unique_names, unique_stems
 from utils.media.urls import file_name, is_url, public_part
@@ -55,15 +55,19 @@ def find_sources(entries: Sequence[str]) -> list[Source]:
 def _name_apart(sources: Sequence[Source]) -> list[Source]:
     names = unique_names(source.name for source in sources)
     stems = unique_stems(names, [name for name, source in zip(names, sources, strict=True) if source.kind != "image"])
-    outputs = unique_names(
-        name if source.kind == "image" or name.suffix.lower() == ".mp4" else PurePath(f"{stem}.mp4")
-        for source, name, stem in zip(sources, names, stems, strict=True)
-    )
+    outputs = unique_names(map(_output_name, sources, names, stems))
     uses = Counter(source.shown for source in sources)  # URLs can differ only in parts that are never shown
     return [
         replace(source, name=name, stem=stem, shown=source.shown + (f" ({stem})" if uses[source.shown] > 1 else ""))
         for source, name, stem in zip(sources, outputs, stems, strict=True)
     ]
+
+
+def _output_name(source: Source, name: PurePath, stem: str) -> PurePath:
+    """Videos are written as MP4, and HEIC, which is slow to write, as JPEG."""
+    if source.kind == "image":
+        return PurePath(f"{stem}.jpg") if name.suffix.lower() in HEIC_SUFFIXES else name
+    return name if name.suffix.lower() == ".mp4" else PurePath(f"{stem}.mp4")
 
 
 def _expand(entry: str, skipped: Skipped) -> Iterator[_Found]:

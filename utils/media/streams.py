@@ -9,6 +9,7 @@ from utils.console import say
 from utils.errors import UserError
 from utils.media.sources import Source
 from utils.media.video import Frame, VideoReader
+from utils.wording import counted
 
 BUFFER_FRAMES = 32  # for each stream: about a second
 
@@ -78,4 +79,4 @@ def _announce_end(stream: _Stream, report: Callable[[UserError], None]) -> None:
         raise stream.error
     else:
         dropped = f", of which {stream.dropped} were dropped to keep up" if stream.dropped else ""
-        say(f"{stream.source.shown}: the stream ended after {stream.received} frames{dropped}")
+        say(f"{stream.source.shown}: the stream ended after {counted(stream.received, 'frame')}{dropped}")

@@ -73,7 +73,7 @@ def _copy(url: str, path: Path, max_bytes: int) -> None:
             if (response.length or 0) > max_bytes:
                 raise too_large
             while chunk := response.read1(1 << 20):
-                if time.monotonic() > deadline:
+                if time.monotonic() >= deadline:
                     raise live
                 file.write(chunk)
                 if file.tell() > max_bytes:

@@ -45,6 +45,8 @@ class ValOptions(Options):
     """Write WEIGHTS_predictions.json in COCO's result format, with the dataset's own ids"""
     noplots: bool = False
     """Draw no pictures"""
+    map_only: bool = False
+    """Skip the pass that runs as detect.py does, and so the advised threshold and the pictures; nearly twice as fast"""
     skip_bad: bool = False
     """Go on without faulty images, and list them in the run folder"""
     device: Text = ""

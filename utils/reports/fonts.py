@@ -1,5 +1,6 @@
 """Finding a font that has a text's glyphs. ASCII, the usual case, imports no matplotlib and searches nothing."""
 
+import string
 from functools import cache
 from importlib.metadata import distribution
 from pathlib import Path
@@ -7,12 +8,13 @@ from pathlib import Path
 from utils.console import warn
 
 _SPECIAL_STYLES = ("bold", "italic", "oblique", "light", "thin", "black", "condensed", "serif", "mono")
+_ASCII = frozenset(string.ascii_letters + string.digits + string.punctuation + " ")
 _UNUSABLE = ("lastresort", "coloremoji")  # placeholders for every character; bitmaps of one size
 
 
 def font_file(text: str) -> Path:
     """DejaVu Sans where it can show `text`; otherwise the plainest installed font that shows the most of it."""
-    return _default_font() if text.isascii() else _best_font(_visible(text))
+    return _default_font() if text.isascii() else _best_font(_visible(text) - _ASCII)
 
 
 def can_show(text: str) -> bool:
@@ -31,6 +33,8 @@ def _default_font() -> Path:
 
 @cache
 def _best_font(characters: frozenset[str]) -> Path:
+    """For `characters` and ASCII, so that a caption's digits cause no new search."""
+    characters |= _ASCII
     if not _missing(_default_font(), characters):
         return _default_font()
     missing = {font: _missing(font, characters) for font in (_default_font(), *_installed_fonts())}
@@ -41,22 +45,13 @@ def _best_font(characters: frozenset[str]) -> Path:
 
 
 def _missing(font: Path, characters: frozenset[str]) -> frozenset[str]:
-    coverage = _coverage(font)
-    return frozenset(character for character in characters if not coverage >> ord(character) & 1)
-
-
-@cache
-def _coverage(font: Path) -> int:
-    """A bit for each code point that `font` has: hundreds of fonts fit in a few megabytes."""
-    import numpy as np
     from matplotlib.ft2font import FT2Font
 
     try:
         face = FT2Font(str(font))
-        code_points = list(face.get_charmap()) if face.scalable else []
     except (OSError, RuntimeError):  # a damaged or unreadable font has nothing for us
-        code_points = []
-    return int.from_bytes(np.packbits(np.bincount(np.array(code_points, int)), bitorder="little").tobytes(), "little")
+        return characters
+    return frozenset(one for one in characters if not (face.scalable and face.get_char_index(ord(one))))
 
 
 @cache
