@@ -9,7 +9,7 @@ FILES = {"train/images/a.jpg": IMAGE, "train/labels/a.txt": ROW}
 
 @pytest.fixture(autouse=True)
 def places(tmp_path, monkeypatch):
-    (tmp_path / "work/clone").mkdir(parents=True)
+    write(tmp_path / "work/clone", {"train.py": "", "models/__init__.py": ""})
     monkeypatch.chdir(tmp_path / "work/clone")
     monkeypatch.setenv("YOLOv5_DATASETS_DIR", str(tmp_path / "store"))
     monkeypatch.setenv("HOME", str(tmp_path / "home"))
@@ -110,4 +110,4 @@ def test_a_download_script_is_never_run_and_matters_only_without_the_data(tmp_pa
 def test_the_bundled_descriptions():
     assert read_names("coco.yaml") == read_names("data/coco128.yaml")
     assert [len(read_names(name)) for name in ("coco.yaml", "VOC.yaml", "shapes.yaml")] == [80, 20, 3]
-    assert [len(sources) for sources in read_description("VOC.yaml").splits.values()] == [2, 1]
+    assert [len(parts) for parts in read_description("VOC.yaml").splits.values()] == [2, 1]

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from tests.dataset_files import DESCRIPTION, IMAGE, ROW, load, one_image, refusal, write
-from utils.datasets import scan
+from utils.datasets import reading, scan
 from utils.datasets.scan import load_dataset
 from utils.datasets.summary import describe_dataset
 
@@ -30,7 +30,7 @@ def test_coco128_as_its_readme_counts_it(coco128):
     assert split.size(0) == (480, 640)
 
 
-def test_images_are_found_and_clutter_is_passed_over(tmp_path):
+def test_images_are_found_and_clutter_is_skipped(tmp_path):
     images = ["1.2.jpeg", "[x] #1.png", "dir.jpg/b.webp", "사진 1.JPG"]
     clutter = ["Thumbs.db", ".DS_Store", "._a.jpg", "a.jpg.bak", ".ipynb_checkpoints/a.jpg", "__MACOSX/a.jpg"]
     files = {f"images/{name}": IMAGE for name in images} | {f"images/{name}": b"\0" for name in clutter}
@@ -95,7 +95,7 @@ def test_lines_of_a_list_that_lead_nowhere_are_faults(tmp_path):
     files = labelled("a") | {"data.yaml": "val: val.txt\nnc: 1", "val.txt": "images/a.jpg\nimages/gone.jpg\nb"}
     message = refusal(write(tmp_path, files))
     assert f"val.txt:2: 'images/gone.jpg' was not found. Tried {tmp_path / 'images/gone.jpg'}" in message
-    assert "val.txt:3: 'b' is no image's path" in message
+    assert "val.txt:3: 'b' is not an image's path" in message
 
 
 def test_an_image_listed_twice_is_trained_on_twice_and_scored_once(tmp_path):
@@ -126,8 +126,8 @@ def test_ids_stay_distinct(tmp_path):
 
 
 def test_one_folder_for_two_splits_is_read_once(tmp_path, monkeypatch):
-    opened = []
-    monkeypatch.setattr(scan, "image_size", lambda path: opened.append(path) or (100, 200))
+    opened, read_header = [], reading.read_header
+    monkeypatch.setattr(reading, "read_header", lambda path: opened.append(path) or read_header(path))
     load_dataset(one_image(tmp_path), ["train", "val"])
     assert len(opened) == 1
 
@@ -136,11 +136,11 @@ def test_a_slow_disk_is_read_by_threads_in_the_same_order(tmp_path, monkeypatch)
     files = {"data.yaml": DESCRIPTION}
     for number in range(10):
         files |= labelled(str(number), row=f"0 0.5 0.5 0.{number}1 0.2")
-    data, threads, image_size = write(tmp_path, files), set(), scan.image_size
+    data, threads, read_header = write(tmp_path, files), set(), reading.read_header
     plain = load(data)
-    monkeypatch.setattr(scan, "CHUNK", 3)
-    monkeypatch.setattr(scan.time, "perf_counter", itertools.count(step=100).__next__)
-    monkeypatch.setattr(scan, "image_size", lambda path: threads.add(threading.get_ident()) or image_size(path))
+    monkeypatch.setattr(reading, "CHUNK", 3)
+    monkeypatch.setattr(reading.time, "perf_counter", itertools.count(step=100).__next__)
+    monkeypatch.setattr(reading, "read_header", lambda path: threads.add(threading.get_ident()) or read_header(path))
     assert load(data).boxes.tolist() == plain.boxes.tolist()
     assert len(threads) > 1
 
@@ -158,7 +158,7 @@ def test_faults_of_all_splits_are_listed_together_and_can_be_skipped(tmp_path):
     for part in ("25 faults", "train/bad.txt:1:", "empty.jpg: ", "link.jpg: ", "x.png: ", "val/bad.txt:16:"):
         assert part in message
     assert "bad.txt:17:" not in message
-    assert "... and 5 more\nMend the files, or pass --skip-bad" in message
+    assert "... and 5 more\nFix the files, or pass --skip-bad" in message
 
     dataset = load_dataset(data, ["train", "val"], skip_bad=True)
     assert [split.image_ids for split in dataset.splits.values()] == [["ok"], ["ok"]]

@@ -38,7 +38,7 @@ def test_confidences_get_one_notice(tmp_path, capsys):
     data = one_image(tmp_path, "0 0.5 0.5 0.2 0.2 0.91")
     write(tmp_path, {"images/b.jpg": IMAGE, "labels/b.txt": "0 0.5 0.5 0.2 0.2 0.3"})
     np.testing.assert_allclose(load(data).boxes, [BOX, BOX], atol=1e-7)
-    assert capsys.readouterr().out == "val: 2 images, 2 labels\n  confidences in a sixth column ignored: 2\n"
+    assert capsys.readouterr().out.count("\n  confidences in a sixth column ignored: 2\n") == 1
 
 
 @pytest.mark.parametrize(

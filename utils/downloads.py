@@ -45,8 +45,8 @@ def download(url: str, path: Path) -> None:
         shown = _SECRETS.sub("...", url)
         say(f"Downloading {shown} to {path}")
         try:
-            with replacing(path) as partial_path, partial_path.open("wb") as file:
-                fetch(url, file, TIMEOUT_SECONDS, title=path.name)
+            with open_url(url, TIMEOUT_SECONDS) as response, replacing(path) as partial, partial.open("wb") as file:
+                copy_response(response, file, title=path.name)
         except FETCH_ERRORS as error:
             raise UserError(
                 f"Could not download {shown} ({failure_reason(error)}). Fetch it another way and put it at {path}. "
@@ -88,15 +88,13 @@ def failure_reason(error: Exception) -> str:
     return getattr(cause, "strerror", None) or str(cause)
 
 
-def fetch(url: str, file: IO[bytes], timeout: float, *, max_bytes: float = float("inf"), title: str = "") -> None:
-    """Copy the whole of `url` into `file`, or raise one of `FETCH_ERRORS`. With a `title`, show a progress bar."""
-    with open_url(url, timeout) as response:
-        size = response.length  # None where the server does not say
-        hidden = {} if title else {"disable": True}
-        bar: tqdm[None] = progress(None, title, total=size, unit="B", unit_scale=True, **hidden)
-        with bar:
-            while max(size or 0, file.tell()) <= max_bytes and (chunk := response.read(CHUNK_BYTES)):
-                bar.update(file.write(chunk))
+def copy_response(response: HTTPResponse, file: IO[bytes], *, max_bytes: float = float("inf"), title: str = "") -> None:
+    """Copy the whole body into `file`, or raise one of `FETCH_ERRORS`. With a `title`, show a progress bar."""
+    size = response.length  # None where the server does not say
+    bar: tqdm[None] = progress(None, title, total=size, unit="B", unit_scale=True, **{} if title else {"disable": True})
+    with bar:
+        while max(size or 0, file.tell()) <= max_bytes and (chunk := response.read1(CHUNK_BYTES)):
+            bar.update(file.write(chunk))
     if max(size or 0, file.tell()) > max_bytes:
         raise OSError(f"more than {max_bytes / 2**20:,.0f} MB are not fetched. Download the file first")
     if size is not None and file.tell() != size:

@@ -8,7 +8,16 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from utils.datasets.regions import ClassNames, Labels, Region, check_stated_size, name_key, normalised, to_number
+from utils.datasets.regions import (
+    ClassNames,
+    Labels,
+    Region,
+    check_stated_size,
+    name_key,
+    normalised,
+    rotated,
+    to_number,
+)
 from utils.errors import UserError
 from utils.files import read_bytes
 
@@ -79,10 +88,12 @@ class CocoFile:
         if max(x + width, y + height) <= 1 < min(size) and min(width, height) > 0 and max(width, height) < 1:
             raise UserError(f"bbox {box} looks normalised, but COCO's boxes are in pixels")
         corners = x, y, x + width, y + height
-        left, top, right, bottom = normalised(*corners, size)
         area = to_number(annotation.get("area") or 0, "area")
         crowd = to_number(annotation.get("iscrowd") or 0, "iscrowd") != 0
         polygon = _polygon(annotation.get("segmentation"), corners, size)
+        attributes = annotation.get("attributes")
+        degrees = attributes.get("rotation") if isinstance(attributes, dict) and not (crowd or polygon) else 0
+        left, top, right, bottom = normalised(*rotated(*corners, to_number(degrees or 0, "rotation")), size)
         return Region(classes.by_name(_name(category)), left, top, right, bottom, area, crowd, polygon=polygon)
 
 

@@ -17,7 +17,7 @@ MAX_CLASSES = 100_000
 _NOTHING: tuple[object, ...] = (None, "", "~", "null", "Null", "NULL", "None", [])
 
 
-class Source(NamedTuple):
+class SplitPart(NamedTuple):
     """One part of a split, with its paths as typed."""
 
     images: str  # a folder, or a text file of image paths
@@ -33,24 +33,30 @@ class Source(NamedTuple):
 class Description:
     file: Path
     root: str  # the `path` key
-    splits: dict[str, tuple[Source, ...]]
+    splits: dict[str, tuple[SplitPart, ...]]
     names: list[str] | None
     class_count: int | None
     download: list[str]
     generate: str | None
+    keypoint_fields: int  # the product of `kpt_shape`
+    iscrowd: str  # how to read COCO's crowd regions: "ignore", "object", or empty
     other_keys: list[str]
+
+    def parts(self, splits: Iterable[str] = SPLITS) -> list[SplitPart]:
+        return [part for split in splits for part in self.splits.get(split, ())]
 
     def entries(self, splits: Iterable[str] = SPLITS) -> list[str]:
         """Every path that these splits name."""
-        return [entry for split in splits for source in self.splits.get(split, ()) for entry in source if entry]
+        return [entry for part in self.parts(splits) for entry in part if entry]
 
     def locator(self) -> Locator:
-        return Locator(self.file, self.root, self.entries(), urls=self.download, generated=bool(self.generate))
+        generated, roboflow = bool(self.generate), "roboflow" in self.other_keys
+        return Locator(self.file, self.root, self.entries(), urls=self.download, generated=generated, roboflow=roboflow)
 
     def class_names(self, open_coco: Callable[[Path], CocoFile] = CocoFile) -> list[str]:
         """`names`; or the categories of all COCO files, so that every command numbers them alike; or numbered names."""
         names, origin = self.names, "'names' has"
-        entries = [source.coco_file for sources in self.splits.values() for source in sources if source.coco_file]
+        entries = [part.coco_file for part in self.parts() if part.coco_file]
         if entries and not names:
             locator = self.locator()
             files = [file for entry in entries if (file := locator.find(entry))] or [locator.require(entries[0])]
@@ -60,7 +66,7 @@ class Description:
                 raise UserError(f"{self.file}: the classes are not given. Add a line such as 'names: [cat, dog]'")
             return [f"class{index}" for index in range(self.class_count)]
         if self.class_count not in (None, len(names)):
-            raise UserError(f"{self.file}: 'nc' is {self.class_count}, but {origin} {len(names)}. Mend or remove 'nc'")
+            raise UserError(f"{self.file}: 'nc' is {self.class_count}, but {origin} {len(names)}. Fix or remove 'nc'")
         return names
 
 
@@ -73,7 +79,7 @@ def read_names(data: str | Path, replacing: Sequence[str] | None = None) -> list
 
 
 def read_description(data: str | Path) -> Description:
-    """Keys that we do not know, such as Roboflow's own, are passed over."""
+    """Keys that we do not know, such as Roboflow's own, are ignored."""
     if Path(data).is_dir():
         raise UserError(f"{data} is a folder. Name the dataset's YAML file, such as {Path(data, 'data.yaml')}")
     file = Path(absolute(find_yaml(data, "data")))
@@ -82,11 +88,13 @@ def read_description(data: str | Path) -> Description:
         return Description(
             file=file,
             root=_text("path", values.pop("path", "")),
-            splits={split: _sources(split, values.pop(split)) for split in SPLITS if split in values},
+            splits={split: _parts(split, values.pop(split)) for split in SPLITS if split in values},
             names=_names(values.pop("names")) if "names" in values else None,
             class_count=_whole_number("nc", values.pop("nc"), lowest=1) if "nc" in values else None,
             download=[str(address).strip() for address in _one_or_more(values.pop("download", []))],
             generate=_text("generate", values.pop("generate", "")) or None,
+            keypoint_fields=_keypoint_fields(values.pop("kpt_shape")) if "kpt_shape" in values else 0,
+            iscrowd=_iscrowd(values.pop("iscrowd", "")),
             other_keys=list(values),
         )
     except UserError as error:
@@ -105,17 +113,17 @@ def _text(key: str, value: Any) -> str:
     return value.strip()
 
 
-def _sources(split: str, value: Any) -> tuple[Source, ...]:
-    sources = []
-    for part in _one_or_more(value):
-        keys = part if isinstance(part, dict) else {"images": part}
-        if "images" not in keys or not set(keys) <= set(Source._fields):
+def _parts(split: str, value: Any) -> tuple[SplitPart, ...]:
+    parts = []
+    for typed in _one_or_more(value):
+        keys = typed if isinstance(typed, dict) else {"images": typed}
+        if "images" not in keys or not set(keys) <= set(SplitPart._fields):
             raise UserError(f"'{split}' takes 'images', and optionally 'annotations' and 'list', not {list(keys)}")
-        source = Source(**{key: _text(split, entry) for key, entry in keys.items()})
-        if not source.images or source.images.lower().endswith(".json"):
+        part = SplitPart(**{key: _text(split, entry) for key, entry in keys.items()})
+        if not part.images or part.images.lower().endswith(".json"):
             raise UserError(f"'{split}' needs its images, as in '{split}: {{images: FOLDER, annotations: FILE.json}}'")
-        sources.append(source)
-    return tuple(sources)
+        parts.append(part)
+    return tuple(parts)
 
 
 def _whole_number(key: str, value: Any, lowest: int) -> int:
@@ -126,6 +134,19 @@ def _whole_number(key: str, value: Any, lowest: int) -> int:
     if not (number.is_integer() and lowest <= number <= MAX_CLASSES):
         raise UserError(f"'{key}' takes whole numbers from {lowest} to {MAX_CLASSES:,}, not {value!r:.40}")
     return int(number)
+
+
+def _keypoint_fields(value: Any) -> int:
+    if not isinstance(value, list) or len(value) != 2:
+        raise UserError(f"'kpt_shape' must be [points, numbers for each], such as [17, 3], not {value!r:.80}")
+    points, numbers = (_whole_number("kpt_shape", entry, lowest=1) for entry in value)
+    return points * numbers
+
+
+def _iscrowd(value: Any) -> str:
+    if value not in ("", "ignore", "object"):
+        raise UserError(f"'iscrowd' must be 'ignore' or 'object', not {value!r:.80}")
+    return str(value)
 
 
 def _names(value: Any) -> list[str]:

@@ -22,6 +22,6 @@ class Faults:
         """Raise, unless every fault may be skipped; then return them. A file that splits share is named once."""
         faults = list(dict.fromkeys(self.fatal + self.of_images))
         if self.fatal or (faults and not skip_bad):
-            advice = "" if self.fatal else "\nMend the files, or pass --skip-bad to go on without those images."
+            advice = "" if self.fatal else "\nFix the files, or pass --skip-bad to go on without those images."
             raise UserError(f"{description} has {counted(len(faults), 'fault')}:\n{listed(faults)}{advice}")
         return faults

@@ -1,13 +1,16 @@
-"""Where the paths in a dataset YAML lead."""
+"""Where the paths in a dataset YAML lead. Every possible place is tried, and two that both exist are refused."""
 
 import hashlib
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from utils.datasets.faults import MissingError
-from utils.files import datasets_folder, user_path
+from utils.errors import UserError
+from utils.files import datasets_folder, read_bytes, user_path
 from utils.media.listing import absolute
+from utils.yaml_file import MAX_BYTES
 
 
 class Locator:
@@ -17,28 +20,97 @@ class Locator:
     elsewhere must not choose where files are written.
     """
 
-    def __init__(self, file: Path, root: str, entries: Sequence[str], *, urls: Sequence[str], generated: bool) -> None:
-        self.file = file
-        typed = as_path(root)
+    def __init__(
+        self, file: Path, root: str, entries: Sequence[str], *, urls: Sequence[str], generated: bool, roboflow: bool
+    ) -> None:
+        self.file, self._entries, self._roboflow = file, entries, roboflow
+        self._root = typed = as_path(root)
         # v6.1's descriptions say `../datasets/NAME` for what we keep as NAME in the datasets folder.
         below = () if typed.anchor else _without_parents(typed).parts
         name = below[1:] if below[:1] == ("datasets",) else below
         unnamed = f"{file.stem}-{short_digest(urls)}" if urls else file.stem  # most descriptions are called data.yaml
         self.home = Path(absolute(datasets_folder().joinpath(*name or [unnamed])))
-        roots = [] if generated else [base / typed for base in (file.parent, Path.cwd(), datasets_folder())]
+        self.bases = [file.parent, *([Path.cwd()] if self._belongs_to_working_directory() else [])]
+        roots = [] if generated else [base / typed for base in (*self.bases, datasets_folder())]
         if name or urls or generated:
             roots.append(self.home)
+
         relative = [entry for entry in entries if not as_path(entry).is_absolute()]
-        self.roots = [root for root in roots if any(find_below(root, entry) for entry in relative)][:1] or roots
+        found: dict[str, Path] = {}  # the roots, by the first path that each holds
+        for option in roots:
+            if path := next(filter(None, (self._find_from(option, entry) for entry in relative)), None):
+                found.setdefault(str(path), option)
+        own = [path for path in found if not (urls and Path(path).is_relative_to(self.home))]  # before a download
+        self.roots = [found[self.choose(f"{file}: the data", own or found)]] if found else roots
 
     def find(self, entry: str) -> Path | None:
-        return find_below(self.roots[0], entry)
+        return self._find_from(self.roots[0], entry)
 
     def require(self, entry: str) -> Path:
         if path := self.find(entry):
             return path
-        tried = dict.fromkeys(path for root in self.roots for path in _candidates(root, entry))
+        if not any(map(self.find, self._entries)) or as_path(entry).is_absolute():
+            moved = {other: self._find_moved(other) for other in self._entries if not self.find(other)}
+            if moved[entry]:  # every split names the same example, which makes one message
+                entry, path = next(pair for pair in moved.items() if pair[1])
+                assert path
+                near = path.is_relative_to(self.file.parent)
+                example = path.relative_to(self.file.parent).as_posix() if near else path
+                raise MissingError(
+                    f"{self.file}: '{entry}' was not found, but {path} exists. If you mean that one, "
+                    + ("remove 'path' and " if self._root.parts else "")
+                    + f"write the paths like this: {example}"
+                )
+        tried = dict.fromkeys(path for root in self.roots for path in candidates(root, entry))
         raise MissingError(f"{self.file}: '{entry}' was not found. Tried:" + "".join(f"\n    {path}" for path in tried))
+
+    def choose(self, subject: str, paths: Iterable[str]) -> str:
+        """The one of these existing paths that is meant. One in the YAML's folder goes before those outside."""
+        paths = list(paths)
+        if len(paths) > 1:
+            near = [path for path in paths if Path(path).is_relative_to(self.file.parent)]
+            _refuse_several(subject, paths := near or paths)
+        return paths[0]
+
+    def _find_from(self, root: Path, entry: str) -> Path | None:
+        """Roboflow writes `../train/images` for a folder beside the YAML, so the one above may be an older export."""
+        literal, beside = candidates(root, entry)
+        if literal == beside or not _exists(literal):
+            return beside if _exists(beside) else None
+        above = Path(absolute(root.joinpath(*(part for part in as_path(entry).parts if part == ".."))))
+        if self._is_claimed(above, entry) or (self._roboflow and _exists(beside)):
+            return beside if _exists(beside) else None
+        if beside != Path(absolute(root)) and _exists(beside):
+            _refuse_several(f"{self.file}: '{entry}'", [str(literal), str(beside)])
+        return literal
+
+    def _belongs_to_working_directory(self) -> bool:
+        """v6.1's paths start from the clone's root. Any other working directory may be another dataset's folder."""
+        here = Path.cwd()
+        if (here / "train.py").is_file() and (here / "models").is_dir():
+            return True
+        if all((self._root / as_path(entry)).parts[:2] == ("..", "datasets") for entry in self._entries):
+            return True
+        return self.file.is_relative_to(here) and not any(self._is_claimed(here, entry) for entry in self._entries)
+
+    def _is_claimed(self, folder: Path, entry: str) -> bool:
+        """Whether `folder` has a YAML of its own with this path in it."""
+        for other in (*folder.glob("*.yaml"), *folder.glob("*.yml")):
+            with suppress(UserError):
+                if other.parent != self.file.parent and os.fsencode(entry) in read_bytes(other, MAX_BYTES):
+                    return True
+        return False
+
+    def _find_moved(self, entry: str) -> Path | None:
+        path = _without_parents(self._root / as_path(entry))
+        return find_ending(path, [self.file.parent]) or next(filter(_exists, candidates(Path(), str(path))), None)
+
+
+def find_ending(path: Path, folders: Sequence[Path]) -> Path | None:
+    """Where the longest ending of `path` exists, as for a path that was written on another machine."""
+    parts = path.relative_to(path.anchor).parts
+    options = (folder.joinpath(*parts[start:]) for start in range(len(parts)) for folder in folders)
+    return next(filter(_exists, options), None)
 
 
 def short_digest(urls: Sequence[str]) -> str:
@@ -50,14 +122,15 @@ def as_path(typed: str) -> Path:
     return user_path(typed.replace("\\", "/"))
 
 
-def find_below(root: Path, entry: str) -> Path | None:
-    return next(filter(_exists, _candidates(root, entry)), None)
-
-
-def _candidates(root: Path, entry: str) -> list[Path]:
-    """Roboflow writes `../train/images` for a folder beside the YAML."""
+def candidates(root: Path, entry: str) -> list[Path]:
+    """The path as written, and without its leading `..`."""
     path = as_path(entry)
     return [Path(absolute(root / option)) for option in (path, _without_parents(path))]
+
+
+def _refuse_several(subject: str, paths: Sequence[str]) -> None:
+    if len(distinct := list({os.path.realpath(path): path for path in paths}.values())) > 1:
+        raise UserError(f"{subject} could be {' or '.join(distinct)}. Write the absolute path of the one that you mean")
 
 
 def _without_parents(path: Path) -> Path:

@@ -3,15 +3,26 @@
 import hashlib
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
-Checksums = Mapping[str, int]  # of each image's header, by path
+from utils.media.images import read_checksum
+
+Checksums = Mapping[str, int]  # by path
 
 
 def file_digest(path: str | Path) -> str:
     with Path(path).open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def checksums_of(files: Iterable[str]) -> Checksums:
+    checksums = {}
+    for path in files:
+        with suppress(OSError), open(path, "rb") as file:  # noqa: PTH123
+            checksums[path] = read_checksum(file)
+    return checksums
 
 
 def common_images(first: Checksums, second: Checksums) -> dict[str, str]:

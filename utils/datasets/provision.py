@@ -10,7 +10,7 @@ from filelock import FileLock
 
 from utils.console import say
 from utils.datasets.description import Description
-from utils.datasets.locations import Locator, as_path, find_below, short_digest
+from utils.datasets.locations import Locator, as_path, candidates, short_digest
 from utils.datasets.shapes import generate_shapes
 from utils.errors import UserError
 
@@ -65,6 +65,6 @@ def _fetch(description: Description, entry: str, staged: Path, home: Path) -> Pa
             if not fetched_by_hand:
                 archive.unlink()
     for root in (staged, *sorted(staged.iterdir())):  # most archives wrap everything in one folder
-        if (found := find_below(root, entry)) and found.is_relative_to(staged):
+        if any(path.is_relative_to(staged) and path.exists() for path in candidates(root, entry)):
             return root
     raise UserError(f"{description.file}: the download does not hold '{entry}'")

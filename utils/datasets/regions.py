@@ -12,6 +12,7 @@ import numpy as np
 
 from utils.datasets.split import starts_of
 from utils.errors import UserError, did_you_mean
+from utils.media.listing import Skipped
 
 ROUNDING = 1e-5  # a box that touches the border can cross it by this much once its centre and size are printed
 
@@ -53,13 +54,16 @@ class Item(NamedTuple):
 
 @dataclass
 class Catalogue:
-    """What one source of a split holds, before any image or label file is opened."""
+    """What one part of a split holds, before any image or label file is opened."""
 
     items: list[Item]
     orphans: list[str]  # labels without an image
+    places: str  # where the images and labels were found, in words
     no_labels: str  # what to say if nothing is labelled
     unlisted: list[str] = field(default_factory=list)  # images that the annotations leave out
     warnings: list[str] = field(default_factory=list)
+    notes: dict[str, int] = field(default_factory=dict)  # what was noticed, and how often
+    skipped: Skipped = field(default_factory=Skipped)  # the files that are neither images nor labels
 
 
 class ClassNames:
@@ -74,7 +78,7 @@ class ClassNames:
     def by_number(self, number: float) -> int:
         if number.is_integer() and number >= 0 and (self.single_cls or number < len(self.names)):
             return 0 if self.single_cls else int(number)
-        raise UserError(f"class {number:g} is not a whole number from 0 to {len(self.names) - 1}, as 'names' has it")
+        raise UserError(f"class {number:g} is not a whole number from 0 to {len(self.names) - 1}, the range of 'names'")
 
     def by_name(self, name: str) -> int:
         if (index := 0 if self.single_cls else self._indices.get(name_key(name))) is not None:
@@ -119,6 +123,16 @@ def normalised(left: float, top: float, right: float, bottom: float, size: tuple
     if right < 0 or bottom < 0 or left > width or top > height:
         raise UserError(f"the box lies outside the image of {width}x{height} pixels")
     return max(left / width, -1), max(top / height, -1), min(right / width, 2), min(bottom / height, 2)
+
+
+def rotated(left: float, top: float, right: float, bottom: float, degrees: float) -> tuple[float, ...]:
+    """The extent of a box in pixels that is turned about its centre, as CVAT's `rotation` attribute says."""
+    if not degrees:
+        return left, top, right, bottom
+    cos, sin = abs(math.cos(math.radians(degrees))), abs(math.sin(math.radians(degrees)))
+    width, height = right - left, bottom - top
+    wider, higher = (width * cos + height * sin - width) / 2, (width * sin + height * cos - height) / 2
+    return left - wider, top - higher, right + wider, bottom + higher
 
 
 class RegionTable:

@@ -1,38 +1,34 @@
 """The one way in: read a dataset's headers and labels, and refuse it with all its faults before any work starts."""
 
-import os
-import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
-from functools import cache
 from pathlib import Path
 
 import numpy as np
 
-from utils.console import progress, say, warn
+from utils.console import say, warn
 from utils.datasets.coco import CocoFile, category_ids
-from utils.datasets.description import Description, Source, read_description
+from utils.datasets.description import SplitPart, read_description
 from utils.datasets.faults import Faults, MissingError
-from utils.datasets.locations import Locator
+from utils.datasets.image_sets import find_images
+from utils.datasets.overlap import checksums_of, common_images
+from utils.datasets.parts import Cataloguer
 from utils.datasets.provision import provide
-from utils.datasets.regions import Catalogue, ClassNames, Item, Labels, RegionTable
-from utils.datasets.sources import catalogue_source
+from utils.datasets.reading import ReadSplit, common_pixel_scale, read_items
+from utils.datasets.regions import Catalogue, Item
 from utils.datasets.split import Dataset, Split
 from utils.datasets.summary import summarise_split
 from utils.errors import UserError
-from utils.media.images import image_size
-from utils.media.listing import common_folder
+from utils.media.listing import Skipped
 from utils.wording import counted, listed
 
 SINGLE_CLASS_NAME = "item"
-CHUNK = 256  # images between two looks at the clock
-THREADS = 8
 
 REPEATS_KEPT = "repeated images kept, so drawn more often"
 REPEATS_DROPPED = "repeated images dropped"
+LEFT_OUT = "images left out, as they are also in {}"
 SHARED_LABELS = "images that share a label file with another"
 
 
@@ -44,19 +40,23 @@ def load_dataset(
     single_cls: bool = False,
     skip_bad: bool = False,
     needs_labels: bool = True,
+    decode: bool = False,
 ) -> Dataset:
-    """Read the `splits`, and those of `optional` that are described, present and labelled."""
+    """Read the `splits`, and those of `optional` that are described, present and labelled.
+
+    With `decode` or `skip_bad`, every image is decoded too, which finds damage past the header.
+    """
     description = read_description(data)
     for name in splits:
         if name not in description.splits:
             similar = [key for key in description.other_keys if key.lower().startswith(name)]  # valid, Train, test-dev
             hint = f" Rename '{similar[0]}' if that is the one" if similar else ""
             raise UserError(f"{description.file}: there is no '{name}' split.{hint}")
-    scan = _Scan(description, provide(description, splits), single_cls)
+    scan = _Scan(Cataloguer(description, provide(description, splits), single_cls), decode or skip_bad)
     found = {}
     for name in dict.fromkeys([*splits, *(name for name in optional if name in description.splits)]):
         try:
-            found[name] = scan.read_split(name, needs_labels)
+            found[name] = replace(scan.read_split(name, needs_labels), skip_bad=skip_bad)
         except MissingError as error:
             if name in splits:
                 scan.faults.fatal.append(str(error))
@@ -66,14 +66,23 @@ def load_dataset(
             scan.faults.fatal.append(str(error))
     skipped = scan.faults.settle(description.file, skip_bad)
 
-    names = scan.classes.names
+    names = scan.cataloguer.classes.names
     if single_cls and len(names) > 1:
         names, ids = [SINGLE_CLASS_NAME], [0]
     else:  # results are written for the splits that are scored, so their ids come first
         ids = category_ids(names, scan.coco_files(sorted(found, key=lambda name: name == "train")))
     dataset = Dataset(description.file, names, ids, scan.with_strays(found), skipped)
+    if "train" in found:
+        dataset = scan.without_overlap(dataset).with_pixel_scale(common_pixel_scale(scan.read["train"].deep))
+    else:
+        flagged = {name: replace(split, overlaps_train=scan.is_train(name)) for name, split in dataset.splits.items()}
+        dataset = replace(dataset, splits=flagged)
+
     for name, split in dataset.splits.items():
-        say(summarise_split(name, split))
+        parts = [scan.catalogues[part] for part in dict.fromkeys(description.splits[name])]
+        say(summarise_split(name, split, [part.places for part in parts], Skipped.total_of(p.skipped for p in parts)))
+    if dataset.pixel_scale:
+        say(f"Images of more than 8 bits are scaled from 0 to {dataset.pixel_scale:,.0f}")
     for warning in dict.fromkeys(text for catalogue in scan.catalogues.values() for text in catalogue.warnings):
         warn(warning)
     if skipped:
@@ -84,38 +93,53 @@ def load_dataset(
 class _Scan:
     """One reading of a description. Whatever two splits have in common is read once."""
 
-    def __init__(self, description: Description, locator: Locator, single_cls: bool) -> None:
-        self.description = description
-        self.locator = locator
-        self.open_coco = cache(CocoFile)
-        self.classes = ClassNames(description.class_names(self.open_coco), single_cls)
+    def __init__(self, cataloguer: Cataloguer, decode: bool) -> None:
+        self.cataloguer, self.decode = cataloguer, decode
+        self.description, self.locator = cataloguer.description, cataloguer.locator
         self.faults = Faults()
-        self.catalogues: dict[Source, Catalogue] = {}
-        self._splits: dict[tuple[tuple[Source, ...], int], Split] = {}
+        self.catalogues: dict[SplitPart, Catalogue] = {}
+        self.read: dict[str, ReadSplit] = {}
+        self._by_parts: dict[tuple[tuple[SplitPart, ...], int], ReadSplit] = {}
 
     def read_split(self, name: str, needs_labels: bool) -> Split:
-        sources = self.description.splits[name]
-        items = [item for source in sources for item in self._catalogue(source).items]
+        parts = self.description.splits[name]
+        for part in parts:
+            if part not in self.catalogues:
+                self.catalogues[part] = self.cataloguer(part, self.faults)
+        items = [item for part in parts for item in self.catalogues[part].items]
         items, notes = _settle_repeats(items, self.faults, keep=name == "train")
-        key = sources, len(items)
-        if key not in self._splits:
-            self._splits[key] = _read_items(items, name, self.faults)
-        split = self._splits[key]
+        key = parts, len(items)
+        if key not in self._by_parts:
+            self._by_parts[key] = read_items(items, name, self.faults, decode=self.decode)
+        split = self._by_parts[key].split
         if not len(split.classes) and (needs_labels or not len(split)):
-            file, advice = self.description.file, self.catalogues[sources[0]].no_labels
+            file, advice = self.description.file, self.catalogues[parts[0]].no_labels
             if len(split) < len(items):
                 raise UserError(f"{file}: without its faulty images, '{name}' has no labels left")
             raise MissingError(f"{file}: no image of '{name}' has a label. {advice}")
-        return replace(split, mended=split.mended | notes)
+        self.read[name] = self._by_parts[key]
+        notes = sum((Counter(self.catalogues[part].notes) for part in set(parts)), Counter(notes))
+        return self._settle_crowds(replace(split, mended=split.mended | notes), name)
 
-    def _catalogue(self, source: Source) -> Catalogue:
-        if source not in self.catalogues:
-            self.catalogues[source] = catalogue_source(source, self.locator, self.classes, self.open_coco, self.faults)
-        return self.catalogues[source]
+    def _settle_crowds(self, split: Split, name: str) -> Split:
+        """In COCO itself crowd regions are a small share of any class. CVAT marks every brush mask as one."""
+        if self.description.iscrowd == "object":
+            return replace(split, crowd=np.zeros_like(split.crowd))
+        names = self.cataloguer.classes.names
+        crowds, others = (
+            np.bincount(split.classes[rows], minlength=len(names)) for rows in (split.crowd, ~split.crowd)
+        )
+        for index in () if self.description.iscrowd else np.flatnonzero(crowds > others.clip(1))[:1]:
+            raise UserError(
+                f"{self.description.file}: {crowds[index]} of the {crowds[index] + others[index]} '{names[index]}' "
+                f"labels in '{name}' have iscrowd 1, as CVAT writes for masks. Add 'iscrowd: object' to the YAML to "
+                "train on them and score them, or 'iscrowd: ignore' if they are real crowds"
+            )
+        return split
 
     def coco_files(self, splits: Sequence[str]) -> list[CocoFile]:
-        sources = [source for name in splits for source in self.description.splits[name]]
-        return [self.open_coco(self.locator.require(source.coco_file)) for source in sources if source.coco_file]
+        entries = [part.coco_file for part in self.description.parts(splits) if part.coco_file]
+        return [self.cataloguer.open_coco(self.locator.require(entry)) for entry in entries]
 
     def with_strays(self, splits: dict[str, Split]) -> dict[str, Split]:
         """Add each split's orphans and unlisted images. Splits may share a folder, so what one uses is no stray."""
@@ -123,25 +147,58 @@ class _Scan:
         used = {file for part in catalogues for item in part.items for file in (item.image, item.origin)}
         completed = {}
         for name, split in splits.items():
-            parts = [self.catalogues[source] for source in self.description.splits[name]]
+            parts = [self.catalogues[part] for part in self.description.splits[name]]
             orphans = sorted({file for part in parts for file in part.orphans} - used)
             unlisted = sorted({file for part in parts for file in part.unlisted} - used)
             completed[name] = replace(split, orphans=orphans, unlisted=unlisted)
         return completed
 
     def _unread_neighbours(self) -> Iterator[Catalogue]:
-        """Of the splits that were not asked for, the sources that share a place with one that has strays."""
+        """Of the splits that were not asked for, the parts that share a place with one that has strays."""
+        with_strays = [part for part, catalogue in self.catalogues.items() if catalogue.orphans or catalogue.unlisted]
+        shared = {place for part in with_strays for place in self.cataloguer.paths(part)[:2] if place}
+        for part in self.description.parts():
+            if part not in self.catalogues and shared.intersection(self.cataloguer.paths(part)[:2]):
+                with suppress(UserError):  # their faults are no concern of this command
+                    yield self.cataloguer(part, Faults())
 
-        def places(source: Source) -> set[Path | None]:
-            return {self.locator.find(entry) for entry in (source.images, source.annotations) if entry}
+    def without_overlap(self, dataset: Dataset) -> Dataset:
+        """Leave the images of val and test out of train, unless the YAML asks for them or no label would be left."""
+        whole, checksums = dataset.splits["train"], self.read["train"].checksums
+        splits, overlap = dict(dataset.splits), {}
+        for name in ("val", "test"):
+            theirs = self.read[name].checksums if name in self.read else checksums_of(self._files(name, parse=True))
+            if copies := common_images(checksums, theirs):
+                overlap[name], train = copies, splits["train"]
+                rest = train.select(train.indices_without(copies))
+                if rest.ordinary.any() and not self._is_named_in_train(name):
+                    splits["train"] = replace(
+                        rest, mended=rest.mended | {LEFT_OUT.format(name): len(train) - len(rest)}
+                    )
+                elif name in splits:
+                    splits[name] = replace(splits[name], overlaps_train=True)
+        return replace(dataset, splits=splits, overlap=overlap, whole_train=None if splits["train"] is whole else whole)
 
-        with_strays = [source for source, part in self.catalogues.items() if part.orphans or part.unlisted]
-        shared = {place for source in with_strays for place in places(source)}
-        for sources in self.description.splits.values():
-            for source in sources:
-                if source not in self.catalogues and places(source) & shared:
-                    with suppress(UserError):  # their faults are no concern of this command
-                        yield catalogue_source(source, self.locator, self.classes, self.open_coco, Faults())
+    def is_train(self, name: str) -> bool:
+        """Whether `without_overlap` would leave this split's images in train. It reads no labels of train."""
+        if self._is_named_in_train(name):
+            return True
+        files, theirs = sorted(set(self._files("train"))), self.read[name].checksums
+        samples = files[:1], files  # the first image nearly always settles it
+        return bool(files) and all(len(common_images(checksums_of(some), theirs)) == len(some) for some in samples)
+
+    def _is_named_in_train(self, name: str) -> bool:
+        train, other = (set(map(self.cataloguer.paths, self.description.parts([split]))) for split in ("train", name))
+        return bool(train & other)
+
+    def _files(self, name: str, *, parse: bool = False) -> Iterator[str]:
+        """The images of a split that is not read. With `parse`, only those that its COCO file lists."""
+        for part in self.description.parts([name]):
+            with suppress(UserError):
+                if parse and part.coco_file:
+                    yield from (item.image for item in self.cataloguer(part, Faults()).items)
+                else:
+                    yield from find_images(part, self.locator, Faults()).chosen
 
 
 def _settle_repeats(items: list[Item], faults: Faults, *, keep: bool) -> tuple[list[Item], dict[str, int]]:
@@ -160,63 +217,3 @@ def _settle_repeats(items: list[Item], faults: Faults, *, keep: bool) -> tuple[l
     }
     settled = [item for item in (items if keep else first.values()) if item.image not in disputed]
     return settled, {phrase: count for phrase, count in notes.items() if count}
-
-
-def _read_items(items: list[Item], name: str, faults: Faults) -> Split:
-    kept, sizes, table = [], [], RegionTable()
-    results = progress(_inspect_all(items), f"Reading {name}", total=len(items), unit=" images")
-    for item, (size, labels) in zip(items, results, strict=True):
-        if labels.faults:
-            faults.of_images += labels.faults
-        else:
-            kept.append(item)
-            sizes.append(size)
-            table.add(labels)
-    size_array = np.array(sizes, dtype=np.int32).reshape(-1, 2)
-    arrays = table.finish(size_array)
-    return Split(
-        files=[item.image for item in kept],
-        sizes=size_array,
-        image_ids=_distinct_ids(kept),
-        unlabelled=[item.image for item in kept if not item.origin],
-        mended=dict(+table.mended),
-        **arrays,  # type: ignore[arg-type]
-    )
-
-
-def _inspect(item: Item) -> tuple[tuple[int, int], Labels]:
-    try:
-        size = image_size(item.image)
-        return size, item.read(item.origin, size) if item.origin else Labels()
-    except UserError as error:
-        return (0, 0), Labels(faults=[str(error)])
-
-
-def _inspect_all(items: list[Item]) -> Iterator[tuple[tuple[int, int], Labels]]:
-    """In order. Threads hide a slow disk, but only fight over the interpreter where the files are in memory."""
-    waited_for_disk = False
-    with ThreadPoolExecutor(THREADS) as pool:
-        for start in range(0, len(items), CHUNK):
-            # Now and then a chunk goes without threads, to see whether they are still needed.
-            threaded = waited_for_disk and start // CHUNK % 32 > 0
-            clock, work = time.perf_counter(), time.thread_time()
-            results = list((pool.map if threaded else map)(_inspect, items[start : start + CHUNK]))
-            waited_for_disk = threaded or time.perf_counter() - clock > 4 * (time.thread_time() - work)
-            yield from results
-
-
-def _distinct_ids(items: list[Item]) -> list[int | str]:
-    """Images whose ids clash are named by their paths instead, and repeats of one image are numbered."""
-    counts = Counter(item.id for item in items)
-    if len(counts) == len(items):
-        return [item.id for item in items]
-    start = len(common_folder(item.image for item in items))
-    ids: dict[int | str, None] = {}
-    repeats: Counter[int | str] = Counter()
-    for item in items:
-        id = name = item.id if counts[item.id] == 1 else item.image[start:].replace(os.sep, "/")
-        while id in ids:
-            repeats[name] += 1
-            id = f"{name}#{repeats[name] + 1}"
-        ids[id] = None
-    return list(ids)

@@ -1,14 +1,13 @@
 """What a user should know about a dataset: one line a split for every run, and the full text of `--check`."""
 
-import hashlib
 from collections import defaultdict
 from collections.abc import Sequence
-from itertools import combinations
-from pathlib import Path
 
 import numpy as np
 
+from utils.datasets.overlap import checksums_of, common_images
 from utils.datasets.split import Dataset, Split
+from utils.media.listing import Skipped
 from utils.reports.tables import text_table
 from utils.wording import counted, listed
 
@@ -16,7 +15,7 @@ SIZE_BOUNDS = (32**2, 96**2)  # COCO's, between small, medium and large, in squa
 EXAMPLES = 5
 
 
-def summarise_split(name: str, split: Split) -> str:
+def summarise_split(name: str, split: Split, places: Sequence[str], skipped: Skipped) -> str:
     counts = [counted(len(split), "image"), counted(int(split.ordinary.sum()), "label")]
     extras = {"background": _backgrounds(split), "crowd region": split.crowd, "difficult object": split.difficult}
     counts += [counted(int(flags.sum()), noun) for noun, flags in extras.items() if flags.any()]
@@ -24,8 +23,12 @@ def summarise_split(name: str, split: Split) -> str:
         "labels without an image": len(split.orphans),
         "images left out, as the annotations do not list them": len(split.unlisted),
     }
-    lines = [f"  {phrase}: {count:,}" for phrase, count in notes.items() if count]
-    return "\n".join([f"{name}: {', '.join(counts)}", *lines])
+    lines = [f"{phrase}: {count:,}" for phrase, count in notes.items() if count]
+    if skipped:
+        lines.append(f"skipped: {skipped}")
+    if split.overlaps_train:
+        lines.append("also used for training")
+    return "\n".join([f"{name}: {', '.join(counts)}", listed(places), *map("  {}".format, lines)])
 
 
 def describe_dataset(dataset: Dataset) -> str:
@@ -39,10 +42,13 @@ def describe_dataset(dataset: Dataset) -> str:
     ]
     if any(split.unlisted for _, split in splits):
         findings += _findings("Images without a COCO entry (left out)", {name: s.unlisted for name, s in splits})
-    for (name, split), (other_name, other) in combinations(splits, 2):
-        pairs = [file if file == twin else f"{file} = {twin}" for file, twin in common_images(split, other)]
-        effect = f", so {other_name} will score too high" if pairs and name == "train" else ""
-        findings.append(_finding(f"Images in both {name} and {other_name}", pairs, effect))
+    for name, split in splits:
+        if name != "train" and "train" in dataset.splits:
+            effect = f", so {name} will score too high" if split.overlaps_train else ", left out of train"
+            findings.append(_finding(f"Images in both train and {name}", _pairs(dataset.overlap.get(name, {})), effect))
+    if {"val", "test"} <= dataset.splits.keys():
+        copies = common_images(*(checksums_of(dataset.splits[name].files) for name in ("val", "test")))
+        findings.append(_finding("Images in both val and test", _pairs(copies)))
     return "\n\n".join([*tables, "\n".join(findings)])
 
 
@@ -65,28 +71,8 @@ def _absent(split: Split, names: list[str]) -> list[str]:
     return [name for index, name in enumerate(names) if index not in present]
 
 
-def common_images(first: Split, second: Split) -> list[tuple[str, str]]:
-    """Each image of `second` with a file of `first` that has the same bytes. Only files of equal length are read."""
-    own = set(first.files)
-    by_length = defaultdict(list)
-    for file in first.files:
-        by_length[Path(file).stat().st_size].append(file)
-    by_digest: dict[int, dict[bytes, str]] = {}
-    pairs = []
-    for file in dict.fromkeys(second.files):
-        if file in own:
-            pairs.append((file, file))
-        elif (length := Path(file).stat().st_size) in by_length:
-            if length not in by_digest:
-                by_digest[length] = {_digest(twin): twin for twin in by_length[length]}
-            if twin := by_digest[length].get(_digest(file)):
-                pairs.append((file, twin))
-    return pairs
-
-
-def _digest(path: str) -> bytes:
-    with Path(path).open("rb") as file:
-        return hashlib.file_digest(file, "sha256").digest()
+def _pairs(copies: dict[str, str]) -> list[str]:
+    return [file if file == twin else f"{twin} = {file}" for file, twin in copies.items()]
 
 
 def _labels_by_image(split: Split) -> np.ndarray:

@@ -3,7 +3,7 @@
 from xml.etree.ElementTree import Element, TreeBuilder
 from xml.parsers import expat
 
-from utils.datasets.regions import ClassNames, Labels, Region, check_stated_size, normalised, to_number
+from utils.datasets.regions import ClassNames, Labels, Region, check_stated_size, normalised, rotated, to_number
 from utils.errors import UserError
 from utils.files import read_bytes
 
@@ -78,5 +78,8 @@ def _region(classes: ClassNames, element: Element, size: tuple[int, int]) -> Reg
     difficult = _text(element, "difficult") or ""
     if difficult.lower() not in _DIFFICULT:
         raise UserError(f"<difficult> is {difficult!r:.40}, not 0 or 1")
-    left, top, right, bottom = normalised(xmin - 1, ymin - 1, xmax, ymax, size)
+    attributes = element.find("attributes")
+    rotation = None if attributes is None else _text(attributes, "attribute[name='rotation']/value")
+    degrees = to_number(rotation or 0, "the rotation")
+    left, top, right, bottom = normalised(*rotated(xmin - 1, ymin - 1, xmax, ymax, degrees), size)
     return Region(category, left, top, right, bottom, difficult=_DIFFICULT[difficult.lower()])

@@ -49,7 +49,7 @@ class Header(NamedTuple):
     size: tuple[int, int]  # upright height and width
     deep: bool  # whether a value has more than 8 bits
     multipage: bool
-    checksum: int  # of the file's length and first bytes, so that copies can be found without reading whole files
+    checksum: int
 
 
 def list_images(folder: str | Path) -> list[str]:
@@ -59,11 +59,16 @@ def list_images(folder: str | Path) -> list[str]:
 
 def read_header(path: str | Path) -> Header:
     with _reporting(path), open(path, "rb") as file:  # noqa: PTH123
-        checksum = os.fstat(file.fileno()).st_size << 32 | zlib.crc32(file.read(2048))
+        checksum = read_checksum(file)
         picture = _open(file)
         if picture.format == "JPEG":
             return Header(_upright_size(picture), False, False, checksum)
         return Header(_upright_size(picture), _is_deep(picture), getattr(picture, "is_animated", False), checksum)
+
+
+def read_checksum(file: BinaryIO) -> int:
+    """Of the file's length and first bytes. It tells most images apart without another read from the disk."""
+    return os.fstat(file.fileno()).st_size << 32 | zlib.crc32(file.read(2048))
 
 
 def image_size(path: str | Path) -> tuple[int, int]:

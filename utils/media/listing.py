@@ -7,10 +7,10 @@ from collections.abc import Collection, Iterable
 from functools import cached_property
 from pathlib import Path
 
+from utils.files import RUN_MARKER
 from utils.wording import counted
 
 HEIC_SUFFIXES = (".heic", ".heif")
-RUN_MARKER = ".yolov5-iou-run"  # an empty file in each run folder
 
 _DEFAULT_PROJECTS = {"train", "val", "detect", "evolve", "compare", "simulate", "hub"}  # in a folder named runs
 _SYSTEM_FOLDERS = {"__MACOSX", "@eaDir", "$RECYCLE.BIN", "System Volume Information"}
@@ -47,6 +47,10 @@ def is_wanted(name: str, suffixes: Collection[str]) -> bool:
 class Skipped(Counter[str]):
     """How many files and folders a listing left out, by kind. As text: "2 .dng files, 1 run folder"."""
 
+    @classmethod
+    def total_of(cls, counts: Iterable["Skipped"]) -> "Skipped":
+        return cls(sum(counts, Counter()))
+
     def add(self, name: str) -> None:
         suffix = name[len(without_suffix(name)) :].lower()
         self["hidden file" if name.startswith(".") else f"{suffix or 'other'} file"] += 1
@@ -73,7 +77,7 @@ def list_files(
         if (real := os.path.realpath(current)) in visited:
             continue
         visited.add(real)
-        if current != top and _is_run_folder(Path(current)):
+        if current != top and is_run_folder(Path(current)):
             skipped["run folder"] += 1
             continue
         with os.scandir(current) as entries:
@@ -90,7 +94,7 @@ def list_files(
     return sorted(files)
 
 
-def _is_run_folder(folder: Path) -> bool:
+def is_run_folder(folder: Path) -> bool:
     """Runs of YOLOv5 itself have no marker, and are known by their place or their opt.yaml."""
     in_default_place = folder.parent.name == "runs" and folder.name in _DEFAULT_PROJECTS
     return in_default_place or (folder / RUN_MARKER).exists() or (folder / "opt.yaml").exists()
