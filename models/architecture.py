@@ -1,33 +1,68 @@
-"""A model YAML, checked for its form. What its rows add up to is models/plan.py's concern."""
+"""The form of a model YAML. models/layers.py builds its rows."""
 
 from collections.abc import Mapping
 from typing import Annotated, Any, NamedTuple, Self
 
 from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt, ValidationError, field_validator
 
-from models.activations import DEFAULT_ACTIVATION, make_activation
 from utils.errors import UserError, did_you_mean, explain
 
+DEFAULT_ACTIVATION = "nn.SiLU()"
 MAX_CLASSES = 100_000
 MAX_ANCHORS = 64  # on one level
-MAX_BLOCKS = 1_000  # with every repeat counted; yolov5x6 has 77
-MAX_LIST = 32  # a row's inputs, its arguments, or the values in one argument
+MAX_BLOCKS = 1_000  # repeats included; yolov5x6 has 77. Modules take memory that a count of parameters misses
+
+IMAGE = -1  # the source of the first layer
 
 Multiple = Annotated[float, Field(gt=0, le=100)]
+Sources = int | Annotated[list[int], Field(min_length=1)]
+Repeats = Annotated[int, Field(ge=1, le=MAX_BLOCKS)]
 _Scalar = None | bool | int | float | str
-_Short = Field(max_length=MAX_LIST)
+Argument = _Scalar | list[_Scalar]
 
 
 class Row(NamedTuple):
-    sources: int | Annotated[list[int], Field(min_length=1, max_length=MAX_LIST)]
-    repeats: Annotated[int, Field(ge=1, le=MAX_BLOCKS)]
+    sources: Sources
+    repeats: Repeats
     block: str
-    arguments: Annotated[list[_Scalar | Annotated[list[_Scalar], _Short]], _Short]
+    arguments: list[Argument]
+
+    def inputs(self, index: int) -> list[int]:
+        """The layers that this row reads as layer `index`. Negative sources count back from it."""
+        given = self.sources if isinstance(self.sources, list) else [self.sources]
+        for source in given:
+            if not -max(index, 1) <= source < index:
+                raise UserError(f"'from' is {source}, but must name an earlier layer")
+        return [source if source >= 0 else index + source for source in given]
 
 
-class Architecture(BaseModel):
+class Layout(BaseModel):
+    """The rows alone, which can be read even from a model that we cannot build."""
+
     model_config = ConfigDict(frozen=True, allow_inf_nan=False, defer_build=True)
 
+    backbone: Annotated[list[Row], Field(max_length=MAX_BLOCKS)]
+    head: Annotated[list[Row], Field(min_length=1, max_length=MAX_BLOCKS)]
+
+    @classmethod
+    def from_values(cls, values: Mapping[str, Any], source: str) -> Self:
+        try:
+            layout = cls.model_validate(values)
+        except ValidationError as error:
+            raise UserError(f"{source}: {_explain(error)}") from None
+        for index, row in enumerate(layout.rows):
+            try:
+                row.inputs(index)
+            except UserError as error:
+                raise UserError(f"{label(source, index, row)}: {error}") from None
+        return layout
+
+    @property
+    def rows(self) -> list[Row]:
+        return self.backbone + self.head
+
+
+class Architecture(Layout):
     nc: Annotated[int, Field(ge=1, le=MAX_CLASSES)]
     depth_multiple: Multiple
     width_multiple: Multiple
@@ -36,26 +71,20 @@ class Architecture(BaseModel):
     activation: str = DEFAULT_ACTIVATION
     anchors: Annotated[int, Field(ge=1, le=MAX_ANCHORS)] | list[list[PositiveFloat]]
     """A count for each level, or each level's widths and heights in pixels."""
-    backbone: Annotated[list[Row], Field(max_length=MAX_BLOCKS)]
-    head: Annotated[list[Row], Field(min_length=1, max_length=MAX_BLOCKS)]
+    registered_blocks: list[str] | None = None
+    """In a checkpoint: the names that must come from a plugin, even where we have a block of that name."""
+    module_settings: dict[str, dict[str, Any]] = {}
+    """In a checkpoint: where single modules differ from what the rows build. See models/settings.py."""
 
     @classmethod
     def from_values(cls, values: Mapping[str, Any], source: str) -> Self:
-        """Keys of the user's own are passed over, as in YOLOv5, unless they look like a slip for one of ours."""
-        absent = cls.model_fields.keys() - values.keys()
+        """Unknown keys are ignored, as in YOLOv5, unless they look like a misspelling of ours."""
+        _refuse_other_families(values, source)
+        absent = cls.model_fields.keys() - values.keys() - {"registered_blocks", "module_settings"}
         for key in values.keys() - cls.model_fields.keys():
             if hint := did_you_mean(str(key), absent):
                 raise UserError(f"{source}: unknown key '{key}'.{hint}")
-        try:
-            return cls.model_validate(values)
-        except ValidationError as error:
-            raise UserError(f"{source}: {_explain(error)}") from None
-
-    @field_validator("activation")
-    @classmethod
-    def _known_activation(cls, spelling: str) -> str:
-        make_activation(spelling)
-        return spelling
+        return super().from_values(values, source)
 
     @field_validator("anchors", mode="before")
     @classmethod
@@ -72,25 +101,35 @@ class Architecture(BaseModel):
         return anchors
 
     @property
-    def rows(self) -> list[Row]:
-        return self.backbone + self.head
-
-    @property
     def anchor_count(self) -> int:
         return self.anchors if isinstance(self.anchors, int) else len(self.anchors[0]) // 2
 
-    def as_dict(self) -> dict[str, Any]:
-        return self.model_dump(mode="json")
+
+def label(source: str, index: int, row: Row) -> str:
+    """Names a row in an error."""
+    return f"{source}: layer {index} ({row.block:.40})"
+
+
+def _refuse_other_families(values: Mapping[str, Any], source: str) -> None:
+    advice = "Start from a detector of YOLOv5 v6 or v7, such as yolov5s.pt or yolov5s.yaml"
+    match values.get("head"):
+        case [*_, [_, _, _, ["nc", *others]]] if ("anchors" not in others and not values.get("anchors")) or not others:
+            kind = "a model of the ultralytics package (YOLOv8 and later, or YOLOv5u), which has no anchors"
+        case [*_, [_, _, "Segment", _]]:
+            kind = "a segmentation model, and only boxes are supported"
+            advice = "To train a detector from its weights, add a --cfg of the same size, such as yolov5s.yaml"
+        case _:
+            return
+    raise UserError(f"{source} is {kind}. {advice}")
 
 
 def _explain(error: ValidationError) -> str:
-    """A fault inside a row or among the anchors is told in the file's terms; pydantic would list every union member."""
-    first = error.errors()[0]
-    match first["loc"]:
+    """Describes a fault in a row or in the anchors in the file's terms. pydantic would list every union member."""
+    match error.errors()[0]["loc"]:
         case ("backbone" | "head" as part, int(row), *_):
             return (
                 f"row {row + 1} of {part} is not [from, repeats, module, [arguments]], "
-                f"with 1 to {MAX_BLOCKS:,} repeats and lists of at most {MAX_LIST} plain values"
+                f"with 1 to {MAX_BLOCKS:,} repeats and plain values as arguments"
             )
         case ("anchors", _, *_):
             return f"anchors is a count from 1 to {MAX_ANCHORS}, or for each level a list of positive sizes in pixels"

@@ -1,78 +1,99 @@
-"""The names that a model YAML can use, and what the builder needs to know of each. A new block is one row here."""
+"""The blocks and heads that a model YAML can name, and the functions that add your own."""
 
-from collections.abc import Callable, Mapping
+import inspect
+import re
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal, TypeVar, get_args
 
 from torch import nn
 
-from models.common import (
-    C3,
-    C3SPP,
-    C3TR,
-    SPP,
-    SPPF,
-    Bottleneck,
-    BottleneckCSP,
-    C3Ghost,
-    Conv,
-    CrossConv,
-    DWConv,
-    Focus,
-    GhostBottleneck,
-    GhostConv,
-    MixConv2d,
-    batch_norm,
-)
-from models.routing import Concat, Contract, Expand, max_pool, upsample, zero_pad
+from models import attention, backbones, common, fusion, routing
+from models.heads import DecoupledDetect, Detect, Head
+from utils.errors import UserError
 
-Arguments = Mapping[str, Any]  # the constructor's arguments by name, defaults included
+Takes = Literal["in, out", "in, out, repeats", "in", "nothing", "head"]
+Builder = TypeVar("Builder", bound=Callable[..., nn.Module])
 
 
 @dataclass(frozen=True)
 class Block:
     build: Callable[..., nn.Module]
-    takes: Literal["in, out", "in, out, repeats", "in", "nothing"] = "in, out"
-    """What the builder passes ahead of the row's other arguments. `out` is the row's first one, scaled."""
-    channels: Callable[[list[int], Arguments], int] = lambda inputs, arguments: inputs[0]
-    """The output's channels from those of the inputs, for a block that takes no `out`."""
-    stride: Callable[[Arguments], float] = lambda arguments: arguments.get("stride", 1)
-    """The input's side over the output's."""
+    takes: Takes = "in, out"
+    """What is passed before the row's other arguments. `out` is the row's first argument, scaled."""
+    builtin: bool = False
+    """Whether annotations describe its arguments and it runs on an empty batch, which makes measuring it free."""
 
 
-BLOCKS: dict[str, Block] = {
-    "Conv": Block(Conv),
-    "DWConv": Block(DWConv),
-    "GhostConv": Block(GhostConv),
-    "CrossConv": Block(CrossConv),
-    "MixConv2d": Block(MixConv2d),
-    "Focus": Block(Focus, stride=lambda arguments: 2 * arguments["stride"]),
-    "Bottleneck": Block(Bottleneck),
-    "GhostBottleneck": Block(GhostBottleneck),
-    "SPP": Block(SPP),
-    "SPPF": Block(SPPF),
-    "C3SPP": Block(C3SPP),
-    "C3": Block(C3, takes="in, out, repeats"),
-    "C3Ghost": Block(C3Ghost, takes="in, out, repeats"),
-    "C3TR": Block(C3TR, takes="in, out, repeats"),
-    "BottleneckCSP": Block(BottleneckCSP, takes="in, out, repeats"),
-    "Concat": Block(Concat, takes="nothing", channels=lambda inputs, arguments: sum(inputs)),
-    "Contract": Block(
-        Contract,
-        takes="nothing",
-        channels=lambda inputs, arguments: inputs[0] * arguments["gain"] ** 2,
-        stride=lambda arguments: arguments["gain"],
-    ),
-    "Expand": Block(
-        Expand,
-        takes="nothing",
-        channels=lambda inputs, arguments: inputs[0] // arguments["gain"] ** 2,
-        stride=lambda arguments: 1 / arguments["gain"],
-    ),
-    "nn.BatchNorm2d": Block(batch_norm, takes="in"),
-    "nn.MaxPool2d": Block(
-        max_pool, takes="nothing", stride=lambda arguments: arguments["stride"] or arguments["kernel"]
-    ),
-    "nn.Upsample": Block(upsample, takes="nothing", stride=lambda arguments: 1 / arguments["factor"]),
-    "nn.ZeroPad2d": Block(zero_pad, takes="nothing"),
+def _builtin(takes: Takes, *classes: type[nn.Module]) -> dict[str, Block]:
+    return {kind.__name__: Block(kind, takes, builtin=True) for kind in classes}
+
+
+YOLOV5_BLOCKS = {
+    **_builtin("in, out", common.Conv, common.DWConv, common.GhostConv, common.CrossConv, common.MixConv2d),
+    **_builtin("in, out", common.Focus, common.Bottleneck, common.GhostBottleneck),
+    **_builtin("in, out", common.SPP, common.SPPF, common.C3SPP),
+    **_builtin("in, out, repeats", common.C3, common.C3Ghost, common.C3TR, common.BottleneckCSP),
+    **_builtin("nothing", routing.Concat, routing.Contract, routing.Expand),
+    **_builtin("head", Detect),
+    "nn.BatchNorm2d": Block(common.batch_norm, "in", builtin=True),
+    "nn.MaxPool2d": Block(routing.max_pool, "nothing", builtin=True),
+    "nn.Upsample": Block(routing.upsample, "nothing", builtin=True),
+    "nn.ZeroPad2d": Block(routing.zero_pad, "nothing", builtin=True),
 }
+# Forks and plugins often have other code under these names, so a checkpoint records whose it means.
+EXTRA_BLOCKS = {
+    **_builtin("in", attention.SE, attention.ECA, attention.CBAM, attention.CoordAtt),
+    **_builtin("nothing", attention.SimAM),
+    **_builtin("in", fusion.WeightedSum, fusion.WeightedConcat),
+    **_builtin("in, out", backbones.Feature),
+    **_builtin("head", DecoupledDetect),
+    "Backbone": Block(backbones.Backbone, "in"),
+}
+BLOCKS = YOLOV5_BLOCKS | EXTRA_BLOCKS
+REGISTERED: dict[str, Block] = {}
+
+_INPUT_NAME = re.compile(r"c1?|c_?in|ch|ch_?in|ch[a-z]*ls?|in[cp]?|in_?(ch|pl|dim|feat)\w*|dim|planes|num_\w+")
+_OUTPUT_NAME = re.compile(r"c2|(c|ch|dim)_?out|ou[cp]|out\w*|planes")
+
+
+def register_block(build: Builder, name: str | None = None, takes: Takes | None = None) -> Builder:
+    """Let a model YAML name this class. It also works as a decorator, and replaces a block of the same name.
+
+    `takes` is read from the first parameters' names unless given: `(c1, c2, n)`, `(c1, c2)`, `(c1)`, or none of these.
+    """
+    if takes not in (None, *get_args(Takes)):
+        raise UserError(f"takes is {takes!r}. Valid: 'in, out', 'in, out, repeats', 'in', 'nothing'")
+    REGISTERED[name or build.__name__] = Block(build, takes or _read_takes(build))
+    return build
+
+
+def register_head(build: Builder, name: str | None = None) -> Builder:
+    """Let the last row of a model YAML name this subclass of `models.heads.Head`."""
+    if not (isinstance(build, type) and issubclass(build, Head)):
+        raise UserError(f"{build.__name__} must be a subclass of models.heads.Head")
+    return register_block(build, name, "head")
+
+
+def find_block(name: str, registered_blocks: list[str] | None) -> Block:
+    """`registered_blocks` is a checkpoint's list of the names that came from plugins, and None for a YAML."""
+    if registered_blocks is not None and name in EXTRA_BLOCKS:
+        block = (REGISTERED if name in registered_blocks else BLOCKS).get(name)
+    else:
+        block = REGISTERED.get(name) or (None if name in (registered_blocks or []) else BLOCKS.get(name))
+    if not block:
+        problem = "the model has its own code for this module" if name in BLOCKS else "unknown module"
+        raise UserError(
+            f"{problem}. Register its class with register_block or register_head in a Python file, "
+            "and pass that file as --plugin (see docs/models.md)"
+        )
+    return block
+
+
+def _read_takes(build: Callable[..., nn.Module]) -> Takes:
+    match [name for name in inspect.signature(build).parameters if name not in ("args", "kwargs")]:
+        case [_, second, *others] if _OUTPUT_NAME.fullmatch(second):
+            return "in, out, repeats" if others[:1] in (["n"], ["repeats"]) else "in, out"
+        case [first, *_] if _INPUT_NAME.fullmatch(first):
+            return "in"
+    return "nothing"

@@ -9,6 +9,7 @@ from pydantic import PositiveInt
 from torch import Tensor, nn
 
 from models.common import Conv
+from models.hooks import has_hooks
 from models.levels import FIRST_CLASS, OBJECTNESS, DenseLevel, LazyLevel, Level, decode_boxes, without_autocast
 
 Anchors = int | list[list[float]]  # a count for each level, or each level's widths and heights in pixels
@@ -43,9 +44,12 @@ class Head(nn.Module):
     def output_rows(self, level: int) -> list[tuple[nn.Conv2d, range]]:
         """A level's last convolutions, each with the outputs that it computes for every anchor.
 
-        A head that lists them starts at the base rates, and keeps its classes by name when the class list changes.
+        They get the priors, and keep their classes by name when the class list changes. By default they are the
+        convolutions that have all outputs, if each level has one.
         """
-        return []
+        found = [m for m in self.modules() if isinstance(m, nn.Conv2d) and m.out_channels == self.na * self.no]
+        found = [convolution for convolution in found if convolution.bias is not None]
+        return [(found[level], range(self.no))] if len(found) == self.nl else []
 
     @torch.no_grad()
     def add_priors(self) -> None:
@@ -104,13 +108,10 @@ class Detect(Head):
     def predict(self, features: list[Tensor]) -> list[Tensor]:
         return [convolution(x) for convolution, x in zip(self.m, features, strict=True)]
 
-    def output_rows(self, level: int) -> list[tuple[nn.Conv2d, range]]:
-        return [(self.m[level], range(self.no))] if isinstance(self.m[level], nn.Conv2d) else []
-
     def levels(self, features: list[Tensor]) -> list[Level]:
         """Lazy levels never call the convolutions, so they serve only where nothing could notice that."""
         is_plain = type(self) is Detect and all(type(m) is OutputConv and m.kernel_size == (1, 1) for m in self.m)
-        if not is_plain or any(map(_has_hooks, [self, *self.m])):  # pruning is a hook; a parametrization, a subclass
+        if not is_plain or any(map(has_hooks, [self, *self.m])):  # pruning is a hook; a parametrization, a subclass
             return super().levels(features)
         return [LazyLevel(x, convolution, self.na) for convolution, x in zip(self.m, features, strict=True)]
 
@@ -145,11 +146,6 @@ class _Branches(nn.Module):
         x = self.stem(x)
         by_anchor = zip(self.box(x).chunk(self.na, 1), self.cls(x).chunk(self.na, 1), strict=True)
         return torch.cat([part for parts in by_anchor for part in parts], 1)
-
-
-def _has_hooks(module: nn.Module) -> bool:
-    kinds = "forward_hooks", "forward_pre_hooks", "backward_hooks", "backward_pre_hooks"
-    return any(getattr(module, f"_{kind}") or getattr(nn.modules.module, f"_global_{kind}") for kind in kinds)
 
 
 def _anchors_in_cells(anchors: Anchors, strides: Sequence[float]) -> list[list[tuple[float, float]]]:

@@ -27,19 +27,19 @@ class Contract(nn.Module):
         batch, channels, height, width = x.shape
         rows, columns = height // self.gain, width // self.gain
         phases = x.reshape(batch, channels, rows, self.gain, columns, self.gain).permute(0, 3, 5, 1, 2, 4)
-        return phases.reshape(batch, -1, rows, columns)
+        return phases.flatten(1, 3)
 
 
 class Expand(Contract):
     """Depth to space: undoes Contract."""
 
     def forward(self, x: Tensor) -> Tensor:
-        batch, _, rows, columns = x.shape
-        pixels = x.reshape(batch, self.gain, self.gain, -1, rows, columns).permute(0, 3, 4, 1, 5, 2)
-        return pixels.reshape(batch, -1, rows * self.gain, columns * self.gain)
+        batch, channels, rows, columns = x.shape
+        pixels = x.reshape(batch, self.gain, self.gain, channels // self.gain**2, rows, columns)
+        return pixels.permute(0, 3, 4, 1, 5, 2).flatten(4, 5).flatten(2, 3)
 
 
-# torch's own layers, with the arguments that make sense in a detector and their limits.
+# torch's own layers, with the arguments that make sense in a detector.
 
 
 def upsample(size: None, factor: Stride, mode: Literal["nearest", "bilinear", "bicubic"] = "nearest") -> nn.Module:

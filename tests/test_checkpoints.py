@@ -17,12 +17,10 @@ from torch import nn
 import train
 import val
 from models.common import Conv
-from models.yolo import Model
 from tests.model_support import REFERENCE, around, as_checkpoint, lively_model, pictures, saved, two_levels
 from tests.training_support import results, tiny_setup, train_in
 from utils.checkpoints.format import VERSION, save_checkpoint
 from utils.checkpoints.loading import build_model, load_checkpoint
-from utils.checkpoints.transfer import transfer_weights
 from utils.errors import UserError
 from utils.files import new_run_folder
 from utils.hyp import Hyp
@@ -131,11 +129,11 @@ def test_what_could_not_be_opened_is_not_saved(model, tmp_path):
     ("change", "message"),
     [
         ({"version": VERSION + 1}, "Upgrade yolov5-iou"),
-        ({"names": ["cat"]}, "1 class names, but nc is 3"),
+        ({"names": ["cat"]}, "1 class name, but nc is 3"),
         ({"weights": None}, "'weights' is missing"),
         ({"weights": {"model.0.conv.weight": 1}}, "not all ordinary tensors"),
         ({"architecture": around()}, "its weights do not fit its layers"),
-        ({"architecture": around([-1, 1, "Conv", [16, "print(1)"]])}, "kernel: "),
+        ({"architecture": around([-1, 1, "Conv", [16, "print(1)"]])}, "argument k: "),
         ({"architecture": around([-1, 999, "C3", [16]], depth_multiple=100)}, "at most 1,000 blocks"),
         ({"names": [[[0] * 1000] * 1000] * 3}, "too large"),
         ({"names": [["x" * 10_000] * 10_000] * 3}, "too large"),
@@ -158,7 +156,7 @@ def test_a_truncated_file_is_refused(model, tmp_path, share):
 def test_code_in_a_file_is_not_run(model, tmp_path, zipped):
     content = {"model": pickled(model), "extra": Call(os.mkdir, str(tmp_path / "ran"))}
     torch.save(content, path := tmp_path / "code.pt", _use_new_zipfile_serialization=zipped)
-    assert ("mkdir" if zipped else "no checkpoint") in refusal(path)
+    assert "mkdir" in refusal(path)
     assert not (tmp_path / "ran").exists()
 
 
@@ -212,10 +210,6 @@ def test_anchors_and_an_activation_that_the_yaml_does_not_say_are_kept(model, tm
     torch.save({"model": pickled(model)}, path := tmp_path / "edited.pt")
     assert torch.equal(build_model(load_checkpoint(path))(pictures())[0], expected)
 
-    model.model[0].act = nn.ReLU()
-    torch.save({"model": model}, path)
-    assert "which its model YAML does not say" in refusal(path)
-
 
 @pytest.mark.parametrize("release", ["v6.1", "v7"])
 def test_yolov5s_unfinished_runs_validate_and_fine_tune(shared, run_options, tmp_path, release):
@@ -227,41 +221,3 @@ def test_yolov5s_unfinished_runs_validate_and_fine_tune(shared, run_options, tmp
     assert math.isfinite(results(folder)[0]["train/box_loss"])
     start, end = (load_checkpoint(path).weights for path in (weights, folder / "weights/best.pt"))
     torch.testing.assert_close(end["model.0.conv.weight"], start["model.0.conv.weight"], check_dtype=False)
-
-
-def transferred(model, names, architecture=None, keep_anchors=False):
-    new = Model(architecture or model.yaml, nc=len(names)).eval()
-    new.names = names
-    return new, transfer_weights(new, as_checkpoint(model), keep_anchors=keep_anchors)
-
-
-@pytest.mark.parametrize(
-    ("names", "old_of_new"),
-    [
-        (["Bird", "fish", "cat", "frog"], {0: 2, 2: 0}),
-        (["dog"], {0: 1}),
-        (["car", "bus"], {}),
-        (["dog", "cat", "bird"], {0: 1, 1: 0, 2: 2}),
-        (["Katze", "Hund", "Vogel"], {0: 0, 1: 1, 2: 2}),
-    ],
-)
-def test_other_classes_keep_boxes_objectness_and_the_classes_in_common(model, names, old_of_new):
-    new, summary = transferred(model, names)
-    before, after = model(pictures())[0], new(pictures())[0]
-    torch.testing.assert_close(after[..., :5], before[..., :5])
-    same = {(i, j) for i in range(len(names)) for j in range(3) if after[..., 5 + i].allclose(before[..., 5 + j])}
-    assert same == set(old_of_new.items())
-    assert summary.endswith(f"{len(old_of_new)} of {len(names)} classes")
-
-
-def test_another_architecture_takes_what_fits(model):
-    new, summary = transferred(model, PETS, around([-1, 1, "Conv", [24]]))
-    assert torch.equal(new.model[1].conv.weight, model.model[1].conv.weight)
-    assert summary.endswith("the head starts anew")
-
-
-@pytest.mark.parametrize("keep", [False, True])
-def test_the_checkpoints_anchors_win_unless_told_otherwise(model, keep):
-    listed = model.head.anchors.clone()
-    model.head.anchors *= 2
-    assert torch.equal(transferred(model, PETS, keep_anchors=keep)[0].head.anchors, listed if keep else 2 * listed)

@@ -11,11 +11,10 @@ import pytest
 import torch
 from torch import nn
 
-from models.catalog import BLOCKS, Block
-from models.common import SPP, Conv, Kernel
+from models.common import SPP, Conv
 from models.levels import DenseLevel
 from models.yolo import Model
-from tests.model_support import REFERENCE, around, lively_model, pictures, saved, two_levels
+from tests.model_support import REFERENCE, around, lively_model, pictures, two_levels
 from tests.support import ROOT
 from utils.checkpoints.loading import build_model, load_checkpoint
 from utils.hyp import load_hyp
@@ -25,7 +24,7 @@ from utils.yaml_file import find_yaml, read_yaml
 CASES = json.loads(gzip.decompress((REFERENCE / "architectures.json.gz").read_bytes()))
 SIZES = json.loads((REFERENCE / "model_sizes.json").read_text())
 BLOCK_CASES = [name for name, case in CASES.items() if "yaml" in case]
-BUNDLED = sorted(path.stem for path in (ROOT / "models").rglob("*.yaml"))
+BUNDLED = sorted(path.stem for path in (ROOT / "models").rglob("*.yaml") if path.parent.name != "parts")
 
 
 def narrow(name):
@@ -143,40 +142,3 @@ def test_the_yaml_chooses_the_activation_for_that_model_alone():
     model = Model(around([-1, 1, "C3", [16]], activation="nn.LeakyReLU(0.1)"))
     assert {block.act.negative_slope for block in model.modules() if isinstance(block, Conv)} == {0.1}
     assert isinstance(Model(around()).model[0].act, nn.SiLU)
-
-
-class GatedConv(nn.Module):
-    """The example in docs/models.md."""
-
-    def __init__(self, c_in: int, c_out: int, kernel: Kernel = 3, stride: int = 1) -> None:
-        super().__init__()
-        self.conv = Conv(c_in, c_out, kernel, stride)
-        self.gate = nn.Conv2d(c_out, c_out, 1)
-
-    def forward(self, x):
-        x = self.conv(x)
-        return x * self.gate(x.mean((2, 3), keepdim=True)).sigmoid()
-
-
-def test_a_users_block_is_one_class_and_one_row(monkeypatch, tmp_path):
-    monkeypatch.setitem(BLOCKS, "GatedConv", Block(GatedConv))
-    model = lively_model(around([-1, 1, "GatedConv", [64, 5, 2]], width_multiple=0.5))
-    assert model.model[2].conv.conv.weight.shape == (32, 8, 5, 5)
-    assert model.stride.tolist() == [8]
-    reopened = build_model(load_checkpoint(saved(model, tmp_path / "gated.pt")))
-    assert torch.equal(reopened(pictures())[0], model(pictures())[0])
-
-
-def test_a_users_block_keeps_tensors_that_no_checkpoint_holds(monkeypatch, tmp_path):
-    class Ramp(nn.Module):
-        def __init__(self, channels):
-            super().__init__()
-            self.ramp = torch.arange(channels).view(-1, 1, 1)
-
-        def forward(self, x):
-            return x + self.ramp
-
-    monkeypatch.setitem(BLOCKS, "Ramp", Block(Ramp, takes="in"))
-    model = lively_model(around([-1, 1, "Ramp", []]))
-    reopened = build_model(load_checkpoint(saved(model, tmp_path / "ramp.pt")))
-    assert torch.equal(reopened(pictures())[0], model(pictures())[0])

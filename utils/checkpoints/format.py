@@ -11,10 +11,11 @@ from torch.serialization import get_unsafe_globals_in_checkpoint
 
 from utils.errors import UserError
 from utils.files import replacing
+from utils.wording import counted
 from utils.yaml_file import MAX_DEPTH, MAX_VALUES
 
 FORMAT = "yolov5-iou"
-VERSION = 1
+VERSION = 2  # 2 added `pixel_scale`, and `module_settings` and `registered_blocks` in the architecture
 MAX_CHARACTERS = 1 << 24  # of text in one part, counted at each reference to it
 
 _FIELDS: dict[str, Any] = {
@@ -32,7 +33,7 @@ _FIELDS: dict[str, Any] = {
 class Checkpoint:
     architecture: dict[str, Any]  # the model YAML's values
     names: list[str]
-    weights: dict[str, Tensor] = field(repr=False)  # what is shipped: the EMA's state dict
+    weights: dict[str, Tensor] = field(repr=False)  # the EMA's state dict
     hyp: dict[str, Any] | None = None  # resolved, before the trainer scales the gains
     options: dict[str, Any] | None = None  # the run's
     training: dict[str, Any] | None = field(default=None, repr=False)  # what the trainer needs to resume
@@ -41,7 +42,7 @@ class Checkpoint:
 
 
 def as_stored(tensor: Tensor) -> Tensor:
-    """Training ships kernels in float16, to halve the file."""
+    """Training stores kernels in float16, to halve the file."""
     return tensor.half() if tensor.ndim == 4 else tensor
 
 
@@ -62,13 +63,13 @@ def save_checkpoint(checkpoint: Checkpoint, path: Path) -> None:
 def from_saved(saved: dict[str, Any], source: str) -> Checkpoint:
     """The checkpoint in a dict of our format."""
     version = saved.get("version")
-    if not isinstance(version, int) or version != VERSION:
-        raise UserError(f"{source} is not in version {VERSION} of the checkpoint format. Upgrade {FORMAT} to open it")
+    if not isinstance(version, int) or not 1 <= version <= VERSION:
+        raise UserError(f"{source} is in a newer checkpoint format than version {VERSION}. Upgrade {FORMAT} to open it")
     return checked(Checkpoint(**{key: saved.get(key) for key in _FIELDS}, source=source))  # type: ignore[arg-type]
 
 
 def checked(checkpoint: Checkpoint) -> Checkpoint:
-    """`checkpoint`, once each of its parts is known to be of its kind."""
+    """`checkpoint`, after checking the type of each part."""
     for key, kind in _FIELDS.items():
         value = getattr(checkpoint, key)
         if not isinstance(value, kind) or not (key in ("weights", "training") or _is_plain(value)):
@@ -77,7 +78,11 @@ def checked(checkpoint: Checkpoint) -> Checkpoint:
         raise UserError(f"{checkpoint.source}: its weights are not all ordinary tensors")
     if len(checkpoint.names) != checkpoint.architecture.get("nc"):
         classes = checkpoint.architecture.get("nc")
-        raise UserError(f"{checkpoint.source} has {len(checkpoint.names)} class names, but nc is {classes!r:.40}")
+        raise UserError(
+            f"{checkpoint.source} has {counted(len(checkpoint.names), 'class name')}, but nc is {classes!r:.40}"
+        )
+    for key in "base", "edits":  # a stored model is resolved already, and must not make us read other files
+        checkpoint.architecture.pop(key, None)
     checkpoint.names = [str(name) for name in checkpoint.names]
     return checkpoint
 

@@ -1,8 +1,15 @@
-"""Taking the architecture, names and weights from a checkpoint that YOLOv5 v6 or v7 wrote."""
+"""Taking the architecture, names and weights from a checkpoint that YOLOv5 wrote, from v3 to v7."""
 
+from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
+from torch import Tensor
+
+from models.activations import ACTIVATIONS
+from models.catalog import EXTRA_BLOCKS
+from models.settings import ATTRIBUTES
+from utils.checkpoints.folded import norm_that_adds
 from utils.checkpoints.format import Checkpoint, checked
 from utils.checkpoints.unpickling import Inert
 from utils.errors import UserError
@@ -10,9 +17,12 @@ from utils.errors import UserError
 MAX_MODULES = 20_000  # yolov5x6 has about 750
 MAX_KEY_LENGTH = 500
 
+# Classes that compute the same as another in evaluation.
+_SAME_AS = {"SyncBatchNorm": "BatchNorm2d", "MemoryEfficientMish": "Mish", "_LinearWithBias": "Linear"}
+
 
 def from_yolov5(saved: dict[str, Any], source: str) -> Checkpoint:
-    """The EMA where the run was unfinished, or else the model. Its optimizer and its scaled hyp are left behind."""
+    """The EMA where the run was unfinished, or else the model. Its optimizer and its scaled hyp are not read."""
     model = saved["ema"] if isinstance(saved.get("ema"), Inert) else saved.get("model")
     if not isinstance(model, Inert) or not isinstance(model.state.get("yaml"), dict):
         raise UserError(f"{source} holds no detection model of YOLOv5 or of yolov5-iou")
@@ -26,8 +36,18 @@ def from_yolov5(saved: dict[str, Any], source: str) -> Checkpoint:
     names = model.state.get("names")
     if isinstance(names, dict):  # v7's, by class number
         names = [names.get(index, index) for index in range(len(names))]
-    checkpoint = checked(Checkpoint(dict(model.state["yaml"]), names, weights, source=source))  # type: ignore[arg-type]
-    _note_activation(checkpoint, modules)
+
+    _unfold_norms(modules, weights)
+    architecture = model.state["yaml"] | {
+        "module_settings": {
+            prefix.removeprefix("model.").removesuffix("."): settings
+            for prefix, module in modules.items()
+            if prefix.startswith("model.") and (settings := _settings(module))
+        },
+        "registered_blocks": sorted({_class_name(module) for module in modules.values()} & EXTRA_BLOCKS.keys()),
+    }
+    checkpoint = checked(Checkpoint(architecture, names, weights, source=source))  # type: ignore[arg-type]
+    checkpoint.architecture |= _usual_activation(modules)
     return checkpoint
 
 
@@ -47,18 +67,34 @@ def _modules(model: Inert, source: str) -> Iterator[tuple[str, Inert]]:
         found += [(f"{prefix}{name}.", child) for name, child in children if isinstance(child, Inert)]
 
 
-def _note_activation(checkpoint: Checkpoint, modules: dict[str, Inert]) -> None:
-    """People swap SiLU for another activation by editing YOLOv5's source. Only the pickled modules tell of that."""
-    used = {_spelling(module) for prefix, module in modules.items() if prefix.endswith(".act.")} - {"nn.Identity()"}
-    if len(used) == 1:
-        checkpoint.architecture["activation"] = used.pop()
-    for spelling in sorted(used - {"nn.SiLU()"}):
-        if spelling not in str(checkpoint.architecture):
-            raise UserError(
-                f"{checkpoint.source} uses {spelling:.60} in some layers, which its model YAML does not say"
-            )
+def _class_name(module: Inert) -> str:
+    name = module.origin.rpartition(".")[2]
+    return _SAME_AS.get(name, name)
 
 
-def _spelling(activation: Inert) -> str:
-    slope = activation.state.get("negative_slope")
-    return f"nn.{activation.origin.rpartition('.')[2]}({slope if isinstance(slope, float) else ''})"
+def _settings(module: Inert) -> dict[str, Any]:
+    """What models/settings.py compares. A module that holds others is known by those, so its class is left out."""
+    values = {name: module.state[name] for name in ATTRIBUTES if name in module.state}
+    plain = {name: value for name, value in values.items() if not isinstance(value, Inert | Tensor)}
+    return plain if _table(module, "_modules") else {"type": _class_name(module), **plain}
+
+
+def _unfold_norms(modules: dict[str, Inert], weights: dict[str, Any]) -> None:
+    """`fuse()` leaves a Conv with a bias and without a norm. Give it a norm again, in both dicts."""
+    for prefix, module in list(modules.items()):
+        bias = weights.get(f"{prefix}conv.bias")
+        is_folded = _class_name(module) in ("Conv", "DWConv") and f"{prefix}bn.weight" not in weights
+        if is_folded and isinstance(bias, Tensor) and bias.ndim == 1 and bias.is_contiguous():
+            del weights[f"{prefix}conv.bias"]
+            modules.pop(f"{prefix}bn.", None)
+            weights |= {f"{prefix}bn.{key}": tensor for key, tensor in norm_that_adds(bias).items()}
+
+
+def _usual_activation(modules: dict[str, Inert]) -> dict[str, str]:
+    """The YAML's `activation` that most Convs have, so that few modules need settings of their own."""
+    used: Counter[str] = Counter()
+    for prefix, module in modules.items():
+        name, slope = f"nn.{_class_name(module)}", module.state.get("negative_slope")
+        if prefix.endswith(".act.") and name in ACTIVATIONS and name != "nn.Identity":
+            used[f"{name}({slope if isinstance(slope, float) and slope > 0.001 else ''})"] += 1
+    return {"activation": used.most_common(1)[0][0]} if used else {}

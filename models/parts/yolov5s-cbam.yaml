@@ -1,0 +1,4 @@
+# Channel and spatial attention, at the end of the backbone.
+base: yolov5s.yaml
+edits:
+  - {before: SPPF, module: CBAM}

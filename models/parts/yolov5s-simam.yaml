@@ -1,0 +1,4 @@
+# Attention without parameters, at the end of the backbone.
+base: yolov5s.yaml
+edits:
+  - {before: SPPF, module: SimAM}
