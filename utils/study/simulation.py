@@ -19,7 +19,7 @@ from utils.errors import UserError
 from utils.files import new_run_folder
 from utils.hyp import Hyp, parse_loss
 from utils.loss import moved_mean
-from utils.metrics import LossSettings, box_loss
+from utils.metrics import LossSettings, box_loss, loss_keys
 from utils.options.simulate import SimulateOptions
 from utils.reports.simulation_plots import AlphaCurve, Descent, plot_alphas, plot_errors, plot_paths, plot_starts
 from utils.reports.tables import text_table
@@ -142,7 +142,7 @@ def _read_loss(text: str) -> Hyp:
     source = f"--losses {text}"
     values = parse_loss(text, source)
     hyp = Hyp().updated(values, source)
-    movers = [key for key in LossSettings.model_fields if key != "obj_target"]
+    movers = [key for key in loss_keys() if key != "obj_target"]
     if idle := [key for key in values if key not in movers]:
         raise UserError(f"{source}: {', '.join(idle)} has no effect on a simulation. Valid: {', '.join(movers[1:])}")
     return hyp
