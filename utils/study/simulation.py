@@ -29,7 +29,7 @@ RATIOS = (1 / 4, 1 / 3, 1 / 2, 1, 2, 3, 4)  # width over height
 AREAS = (0.5, 0.67, 0.75, 1, 1.33, 1.5, 2)
 STEP_SIZES = (0.1,) * 160 + (0.01,) * 20 + (0.001,) * 20
 
-# MPDIoU and NWD need pixels. A unit is a cell of the coarsest stock level, so the targets lie amid a 640-pixel image.
+# MPDIoU and NWD need pixels. A unit is a cell of the coarsest stock level, so the targets centre on a 640-pixel image.
 UNIT_PIXELS = 32
 IMAGE_SIZE = (2 * CENTRE * UNIT_PIXELS,) * 2
 
@@ -142,9 +142,9 @@ def _read_loss(text: str) -> Hyp:
     source = f"--losses {text}"
     values = parse_loss(text, source)
     hyp = Hyp().updated(values, source)
-    movers = [key for key in loss_keys() if key != "obj_target"]
-    if idle := [key for key in values if key not in movers]:
-        raise UserError(f"{source}: {', '.join(idle)} has no effect on a simulation. Valid: {', '.join(movers[1:])}")
+    useful = [key for key in loss_keys() if key != "obj_target"]
+    if unused := [key for key in values if key not in useful]:
+        raise UserError(f"{source}: {', '.join(unused)} has no effect on a simulation. Valid: {', '.join(useful[1:])}")
     return hyp
 
 

@@ -90,9 +90,7 @@ def _introduce(options: CompareOptions, arms: Sequence[Arm], notes: Sequence[str
     for note in notes:
         say(f"Note: {note}")
     if options.seeds < 3:
-        warn(
-            f"with {counted(options.seeds, 'seed')}, a study can show {'no' if options.seeds == 1 else 'almost no'} difference"
-        )
+        warn(f"a study with {counted(options.seeds, 'seed')} is too small to tell losses apart")
     say()
 
 
