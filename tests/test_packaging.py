@@ -8,6 +8,7 @@ import sys
 import pytest
 
 from tests.support import ROOT
+from tests.test_plugins import FILES, write_examples
 from tests.training_support import as_flags, results, tiny_setup
 
 PIP = [sys.executable, "-m", "pip"]
@@ -15,7 +16,8 @@ OFFLINE = ["--no-deps", "--no-index", "--no-build-isolation"]
 USE_THE_API = """
 import importlib.util, sys, utils, yolov5_iou
 assert utils.OWNER == "user" and importlib.util.find_spec("val") is None
-print(yolov5_iou.load("runs/train/exp/weights/best.pt")(sys.argv[1], size=64).names)
+print(yolov5_iou.load("runs/train/exp/weights/best.pt", plugin=["gate.py", "head.py"])(sys.argv[1], size=64).names)
+assert sys.modules["utils"] is utils and "models" not in sys.modules
 """
 
 
@@ -48,7 +50,9 @@ def test_an_installed_copy_trains_beside_a_users_modules(clone, tmp_path, source
     assert claimed == [package]
 
     project = tmp_path / "project"
-    options = tiny_setup(project) | {"cfg": "yolov5n.yaml", "hyp": "hyp.eiou.yaml", "epochs": 1}
+    options = tiny_setup(project) | {"cfg": "my-model.yaml", "hyp": "hyp.eiou.yaml", "epochs": 1}
+    options |= {"plugin": FILES, "set": ["assigner=own_cell"]}
+    write_examples(project)
     for name in "utils", "models", "train":
         (project / f"{name}.py").write_text("OWNER = 'user'")
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, [project, package.parent]))}
@@ -63,5 +67,5 @@ def test_an_installed_copy_trains_beside_a_users_modules(clone, tmp_path, source
 
     image = next(project.glob("shapes/images/val/*"))
     assert "triangle" in succeed(sys.executable, "-c", USE_THE_API, image, cwd=project, env=environment)
-    for name in "val", "detect", "export", "compare", "simulate":
+    for name in "val", "detect", "export", "compare", "simulate", "summary":
         assert f"usage: yolov5-iou {name}" in succeed(program, name, "--help", cwd=project, env=environment)

@@ -12,6 +12,7 @@ COMMANDS = {
     "export": "write ONNX, TorchScript or OpenVINO",
     "compare": "find out which box loss is best on a dataset",
     "simulate": "watch box losses at work, without a dataset",
+    "summary": "print a model's layers, parameters and GFLOPs",
 }
 
 
@@ -22,7 +23,8 @@ def main() -> int:
     for name, purpose in COMMANDS.items():
         commands.add_parser(name, help=purpose)
     command = parser.parse_args(sys.argv[1:2]).command
-    return import_module(f"yolov5_iou.{command}").main(sys.argv[2:], f"yolov5-iou {command}")
+    module = "models.summary" if command == "summary" else command
+    return import_module(f"yolov5_iou.{module}").main(sys.argv[2:], f"yolov5-iou {command}")
 
 
 if __name__ == "__main__":

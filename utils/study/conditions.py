@@ -6,6 +6,7 @@ from typing import Any, Self
 
 from pydantic import BaseModel
 
+from models.edits import read_model_yaml
 from utils.changes import changed_keys, describe_changes
 from utils.checkpoints.loading import find_weights
 from utils.console import progress
@@ -14,7 +15,6 @@ from utils.datasets.split import Dataset, Split
 from utils.options.base import flag_of
 from utils.options.compare import CompareOptions
 from utils.options.train import RunSettings
-from utils.yaml_file import find_yaml, read_yaml
 
 # Any option that is not listed here is a condition, so one that is added to the trainer is guarded by default.
 _WITHOUT_EFFECT = {"device", "workers", "cache", "project", "name", "noplots", "tensorboard", "nosave", "save_period"}
@@ -46,7 +46,7 @@ def model_digests(options: RunSettings) -> dict[str, str]:
     if options.weights:
         digests["the starting weights (--weights)"] = file_digest(find_weights(options.weights))
     if options.cfg:
-        architecture = read_yaml(find_yaml(options.cfg, "models"))
+        architecture = read_model_yaml(options.cfg)[0]
         digests["the architecture (--cfg)"] = _digest(ascii(sorted(architecture.items())).encode())
     return digests
 

@@ -16,6 +16,7 @@ from typing import Any
 
 import torch
 
+from models.catalog import REGISTERED
 from utils.assign import ASSIGNERS
 from utils.errors import UserError
 from utils.metrics import BASES
@@ -24,7 +25,7 @@ from utils.study.folder import StudyRun
 from utils.study.runner import Runner
 from utils.study.tracker import Tracker
 
-_TABLES: dict[str, dict[str, Any]] = {"loss": BASES, "assigner": ASSIGNERS}
+_TABLES: dict[str, dict[str, Any]] = {"loss": BASES, "assigner": ASSIGNERS, "block": REGISTERED}
 _REFRESH_SECONDS = 0.2
 
 # What a worker keeps between its runs.
@@ -63,9 +64,9 @@ def run_on_devices(runner: Runner, runs: Sequence[StudyRun], devices: Sequence[t
 
 
 def _table_entries(runs: Sequence[StudyRun]) -> dict[tuple[str, str], bytes | None]:
-    """The losses and assigners in use, which a script may have registered. None where pickle cannot name one."""
+    """The blocks, losses and assigners that a script may have registered. None where pickle cannot name one."""
     names = [key for run in runs for key in (("loss", run.hyp.base), ("assigner", run.hyp.assigner))]
-    entries: dict[tuple[str, str], bytes | None] = dict.fromkeys(names)
+    entries: dict[tuple[str, str], bytes | None] = dict.fromkeys(names + [("block", name) for name in REGISTERED])
     for kind, name in entries:
         with suppress(pickle.PicklingError, AttributeError):
             entries[kind, name] = pickle.dumps(_TABLES[kind][name])
@@ -96,7 +97,9 @@ def _set_up(runner: Runner, device: torch.device, threads: int, entries: dict[tu
         if pickled:
             with suppress(ImportError, AttributeError):
                 _TABLES[kind][name] = pickle.loads(pickled)
-        if name not in _TABLES[kind]:
+        if (
+            kind != "block" and name not in _TABLES[kind]
+        ):  # a block may be unused, and the model reports one that is not
             raise UserError(
                 f"The {kind} '{name}' cannot be sent to the devices' processes. Register it in a --plugin file, "
                 "or define its function at the top level of a module or script; or give one --device"
