@@ -29,6 +29,11 @@ def two_levels(nc=3):
     return around(*rows, nc=nc, anchors=[[6, 8, 12, 10, 10, 16], [20, 24, 32, 22, 30, 40]], head=head)
 
 
+def edited(*edits, **changes):
+    """A narrow yolov5n with these edits."""
+    return {"base": "yolov5n.yaml", "width_multiple": 0.0625, "nc": 3, "edits": list(edits)} | changes
+
+
 def pictures(batch=2, height=64, width=64):
     return torch.rand(batch, 3, height, width, generator=torch.Generator().manual_seed(1))
 
@@ -43,8 +48,9 @@ def lively_model(architecture, names=None, seed=0):
         norm.momentum = 1.0
         norm.weight.uniform_(0.5, 1.5)
         norm.bias.uniform_(-0.5, 0.5)
-    for convolution in model.head.m:
-        convolution.bias.zero_()
+    for level in range(model.head.nl):
+        for convolution, _ in model.head.output_rows(level):
+            convolution.bias.zero_()
     model(pictures(4))
     return model.eval()
 

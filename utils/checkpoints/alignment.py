@@ -31,12 +31,12 @@ def read_nodes(rows: list[Row], weights: Mapping[str, Tensor]) -> list[Node]:
     return nodes
 
 
-def align_layers(new: list[Node], old: list[Node]) -> dict[int, int]:
+def align_layers(new: list[Node], old: list[Node], *, by_shapes: bool) -> dict[int, int]:
     """The old layer for each new one that has one. Layers keep their order, as lines do in a diff.
 
     A first pass goes by block, arguments and shapes. A second also counts the neighbours that the first one paired.
     """
-    likeness = [[_likeness(one, other) for other in old] for one in new]
+    likeness = [[_likeness(one, other, by_shapes) for other in old] for one in new]
     pairs = align(len(new), len(old), lambda i, j: likeness[i][j])
     return align(len(new), len(old), lambda i, j: likeness[i][j] + shared_neighbours(new[i], old[j], pairs) / 4)
 
@@ -71,8 +71,8 @@ def kernels_that_fit(new: Mapping[str, Tensor], old: Mapping[str, Tensor]) -> li
     return [new[key].shape == old[key].shape for key in kernels if key in old]
 
 
-def _likeness(new: Node, old: Node) -> float:
-    fits = kernels_that_fit(new.tensors, old.tensors)
+def _likeness(new: Node, old: Node, by_shapes: bool) -> float:
+    fits = kernels_that_fit(new.tensors, old.tensors) if by_shapes else []
     same_block = new.row.block == old.row.block
     shapes = sum(fits) / len(fits) if fits and (same_block or all(fits)) else 0
     same_row = same_block and (new.row.repeats, new.row.arguments) == (old.row.repeats, old.row.arguments)

@@ -68,23 +68,19 @@ class _Copier:
         self.model, self.checkpoint = model, checkpoint
         self.new = read_nodes(Layout.from_values(model.yaml, "the model").rows, model.state_dict())
         self.old = read_nodes(Layout.from_values(checkpoint.architecture, checkpoint.source).rows, checkpoint.weights)
-        self.pairs = align_layers(self.new[:-1], self.old[:-1]) | {len(self.new) - 1: len(self.old) - 1}
         self.classes = _same_classes(model.names, checkpoint.names)
         self.outputs_kept = False
         # In a model of another width, shapes agree by chance: yolov5n's layer 3 has those of yolov5s's layer 1.
         same_multiple = model.yaml["width_multiple"] == checkpoint.architecture.get("width_multiple")
         self.same_width = same_multiple or any(kernels_that_fit(self.new[0].tensors, self.old[0].tensors))
+        layers = align_layers(self.new[:-1], self.old[:-1], by_shapes=self.same_width)
+        self.pairs = layers | {len(self.new) - 1: len(self.old) - 1}
 
     def copy_all(self, keep_anchors: bool) -> dict[str, int]:
         head, copied = len(self.new) - 1, {}
         levels = self._align_levels()
         for index, old_index in self.pairs.items():
-            if index == head:
-                counts = self._copy_head(levels)
-            elif self.same_width or self.new[index].row[1:] == self.old[old_index].row[1:]:
-                counts = self._copy_layer(self.new[index], self.old[old_index])
-            else:
-                continue
+            counts = self._copy_head(levels) if index == head else self._copy_layer(self.new[index], self.old[old_index])
             copied |= {f"model.{index}.{key}": count for key, count in counts}
         if not keep_anchors or self.model.head.anchors_are_placeholders:
             self._copy_anchors(levels)
