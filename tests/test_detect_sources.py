@@ -171,7 +171,12 @@ def test_urls_that_fail_are_reported_together(run, monkeypatch):
         urls = [f"http://{LOGIN}@{host}/{name}.jpg" for name in ("gone", "page", "huge")]
         with pytest.raises(UserError, match="4 of 4 sources") as caught:
             run([*urls, f"http://admin:s3cret-old@{host}/page.jpg"])
-    reasons = "the server answered with status 404", "(page): damaged", "huge.jpg: more than 1 MB", "401"
+    reasons = (
+        "the server answered with status 404",
+        "(page): damaged",
+        "huge.jpg: could not be fetched: more than 1 MB",
+        "401",
+    )
     assert all(reason in str(caught.value) for reason in reasons)
     assert "s3cret" not in str(caught.value)
 

@@ -50,7 +50,8 @@ class Predictor:
         margin: float = 0.0,
         classes: ClassMap | None = None,
     ) -> None:
-        self.names, numbers = classes or (runtime.names, range(len(runtime.names)))
+        classes = classes or ClassMap(runtime.names, range(len(runtime.names)))
+        self.names, numbers = classes.names, classes.numbers
         wanted = range(len(self.names)) if settings.classes is None else settings.classes
         if unknown := [index for index in wanted if not 0 <= index < len(self.names)]:
             raise UserError(f"There is no class {unknown[0]}: the model's classes are 0 to {len(self.names) - 1}")

@@ -13,8 +13,7 @@ from utils.console import say
 from utils.errors import UserError
 from utils.files import MAX_LIST_BYTES, read_lines, user_path
 from utils.media.images import IMAGE_SUFFIXES
-from utils.media.listing import HEIC_SUFFIXES, Skipped, absolute, list_files
-from utils.media.listing import _is_run_folder as is_run_folder
+from utils.media.listing import HEIC_SUFFIXES, Skipped, absolute, is_run_folder, list_files
 from utils.media.names import safe_name, short_stem, unique_names, unique_stems
 from utils.media.urls import file_name, is_url, public_part
 from utils.wording import counted, listed

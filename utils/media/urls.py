@@ -1,14 +1,16 @@
 """Sources on the network. Cameras take passwords before the host, in the path and in the query: none is ever shown."""
 
+import io
 import re
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path, PurePosixPath
 from tempfile import TemporaryDirectory
+from typing import Any
 from urllib.parse import unquote
 
-from utils.downloads import FETCH_ERRORS, failure_reason, open_url
+from utils.downloads import FETCH_ERRORS, copy_response, failure_reason, open_url
 from utils.errors import UserError
 
 SCHEMES = ("http", "https", "rtsp", "rtsps", "rtmp", "rtmps")
@@ -63,22 +65,24 @@ def fetched(url: str, shown: str, max_bytes: int) -> Iterator[Path]:
 
 
 def _copy(url: str, path: Path, max_bytes: int) -> None:
-    too_large = UserError(f"{path}: more than {max_bytes >> 20:,} MB are not fetched. Download the file first")
-    live = LiveSourceError(f"{path}: this is a live stream, not a file. detect.py reads it")
     try:
-        with open_url(url, TIMEOUT_SECONDS) as response, path.open("wb") as file:
-            if response.headers.get_content_type() == "multipart/x-mixed-replace":  # Motion JPEG
-                raise live
-            deadline = time.monotonic() + LIVE_SECONDS if response.length is None else float("inf")
-            if (response.length or 0) > max_bytes:
-                raise too_large
-            while chunk := response.read1(1 << 20):
-                if time.monotonic() >= deadline:
-                    raise live
-                file.write(chunk)
-                if file.tell() > max_bytes:
-                    raise too_large
-            if response.length:  # what is left of the length that the server announced
-                raise UserError(f"{path}: the download broke off")
+        with open_url(url, TIMEOUT_SECONDS) as response:
+            is_motion_jpeg = response.headers.get_content_type() == "multipart/x-mixed-replace"
+            seconds = 0 if is_motion_jpeg else LIVE_SECONDS if response.length is None else float("inf")
+            with _Download(path, seconds) as file:
+                copy_response(response, file, max_bytes=max_bytes)
     except FETCH_ERRORS as error:
         raise UserError(f"{path}: could not be fetched: {failure_reason(error)}") from None
+
+
+class _Download(io.BufferedWriter):
+    """A file that takes data for so many `seconds`. A source that still sends after that is live."""
+
+    def __init__(self, path: Path, seconds: float) -> None:
+        super().__init__(io.FileIO(path, "w"))
+        self._path, self._deadline = path, time.monotonic() + seconds
+
+    def write(self, data: Any, /) -> int:
+        if time.monotonic() >= self._deadline:
+            raise LiveSourceError(f"{self._path}: this is a live stream, not a file. detect.py reads it")
+        return super().write(data)
