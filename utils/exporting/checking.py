@@ -36,9 +36,10 @@ def exact_float32() -> Iterator[None]:
 
 
 @torch.no_grad()
-def check_predictions(exported: Exported, model: Model, images: Tensor, *, half: bool) -> float:
+def check_predictions(exported: Exported | Model, model: Model, images: Tensor, *, half: bool) -> float:
     """The largest difference from `model`: absolute for probabilities, and for boxes in units of their size."""
-    expected, found = model(images)[0], exported(images).cpu()
+    expected = model(images)[0]
+    found = exported(images)[0] if isinstance(exported, Model) else exported(images).cpu()
     if found.shape != expected.shape or exported.names != model.names:
         raise ValueError(f"it has other class names or another output than the model: {tuple(found.shape)}")
     units = torch.ones_like(expected)

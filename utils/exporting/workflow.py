@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 
 from models.yolo import Model
+from utils.checkpoints.loading import build_model, load_checkpoint
 from utils.console import say, silence
 from utils.datasets.description import read_names
 from utils.devices import select_device
@@ -20,6 +21,7 @@ from utils.exporting.checking import (
     sample_images,
 )
 from utils.exporting.writers import write_onnx, write_openvino, write_torchscript
+from utils.exporting.yolov5 import refuse_other_parts, write_yolov5
 from utils.files import user_path
 from utils.inference.classes import map_classes
 from utils.inference.exported import OPENVINO_SUFFIX, failing_as, is_exported, load_exported
@@ -33,6 +35,7 @@ _FORMATS = {
     "onnx": (".onnx", write_onnx),
     "torchscript": (".torchscript", write_torchscript),
     "openvino": (OPENVINO_SUFFIX, write_openvino),
+    "yolov5": ("_yolov5.pt", write_yolov5),
 }
 
 
@@ -46,6 +49,10 @@ def export(options: ExportOptions) -> list[Path]:
     stems = [user_path(options.output or Path(name).parent) / Path(name).stem for name in options.weights]
     if len(set(stems)) < len(stems):
         raise UserError("Two of the weights have the same name, so one's exports would replace the other's")
+    targets = {Path(f"{stem}{_FORMATS[kind][0]}").resolve() for stem in stems for kind in options.include}
+    for name in options.weights:
+        if user_path(name).resolve() in targets:
+            raise UserError(f"An export would replace {name}. Give another --output")
 
     paths = []
     for name, stem in zip(options.weights, stems, strict=True):
@@ -64,7 +71,9 @@ def _load(name: str, options: ExportOptions) -> Network:
         raise UserError(f"{name} is an export already. Give the .pt weights")
     network = open_weights(name)
     assert isinstance(network, Network)
-    model = network.model.fuse()
+    model = network.model
+    if "yolov5" in options.include:
+        refuse_other_parts(model, name)
     if options.data:  # the output keeps the model's order of classes
         with silence():
             names, numbers = map_classes(model.names, read_names(options.data), options.data)
@@ -104,6 +113,8 @@ def _write_checked(
 
 def _check(draft: Path, model: Model, images: torch.Tensor, options: ExportOptions, device: torch.device) -> float:
     """Run the file as detect.py would. NMS is added between two checks, so that it cannot hide a wrong network."""
+    if draft.suffix == ".pt":
+        return check_predictions(build_model(load_checkpoint(draft)), model, images, half=options.half)
     exported, inputs = load_exported(draft, device), [images]
     if options.dynamic:  # another batch, height and width than were traced
         height, width = (side + exported.stride for side in images.shape[2:])

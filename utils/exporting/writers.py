@@ -32,7 +32,7 @@ class _Deployed(nn.Module):
 
     def __init__(self, model: Model, dtype: torch.dtype) -> None:
         super().__init__()
-        self.network = copy.deepcopy(model).to(dtype).requires_grad_(False)
+        self.network = copy.deepcopy(model).fuse().to(dtype).requires_grad_(False)
         self.network.head.anchors = model.head.anchors  # boxes are decoded in float32
         self.eval()
 

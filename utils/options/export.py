@@ -9,7 +9,7 @@ from pydantic import Field, PositiveInt, field_validator, model_validator
 from utils.options.base import IMGSZ_FLAG, Flag, Fraction, OneOrMore, Options, Text, flag_of
 from utils.options.inference import Sides
 
-Format = Literal["onnx", "torchscript", "openvino"]
+Format = Literal["onnx", "torchscript", "openvino", "yolov5"]
 
 MAX_BATCH_SIZE = 4096
 
@@ -24,7 +24,7 @@ class ExportOptions(Options):
     weights: Annotated[list[Text], OneOrMore, Field(min_length=1)] = ["yolov5s.pt"]
     """Checkpoints or stock names; each is exported by itself"""
     include: Annotated[list[Format], OneOrMore, Field(min_length=1), Flag(metavar="FORMAT")] = ["torchscript", "onnx"]
-    """Any of onnx, torchscript and openvino"""
+    """Any of onnx, torchscript, openvino, and yolov5: a .pt file that YOLOv5 itself opens"""
     data: Text = ""
     """Dataset YAML whose class names replace the model's own; classes are matched by name"""
     imgsz: Annotated[Sides | None, IMGSZ_FLAG] = None
