@@ -21,6 +21,7 @@ def turn_off_fast_paths() -> None:
         "torch.channels_last": torch.contiguous_format,
         "models.yolo.Model.forward": lambda model, x, lazy=False: run_model(model, x.contiguous(), lazy),
         "models.heads.Detect.levels": Head.levels,
+        "utils.inference.fused.HAS_KERNEL": False,
         "utils.inference.predictor.CPU_BATCH_PIXELS": sys.maxsize,
         "utils.media.images._REDUCTIONS": {},
         "utils.loading.augment.visible_window": lambda warp, canvas, output: (0, 0, canvas[1], canvas[0]),

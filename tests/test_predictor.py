@@ -10,6 +10,7 @@ from models.yolo import Model
 from tests.model_support import around, lively_model, pictures
 from utils.checkpoints.loading import build_model, load_checkpoint
 from utils.errors import UserError
+from utils.inference import fused
 from utils.inference.nms import NmsSettings
 from utils.inference.predictor import Predictor
 from utils.inference.preprocessing import Preprocessing
@@ -162,3 +163,25 @@ def test_what_cannot_run_together_is_refused(model, yolov5n):
         load_runtime([str(yolov5n)], CPU, dnn=True)
     with pytest.raises(UserError, match="no class 1"):
         Predictor(BrightPatchRuntime(), replace(NmsSettings(), classes=[1]), (64, 64))
+
+
+@pytest.mark.skipif(not fused.HAS_KERNEL, reason="needs oneDNN on an x86 CPU")
+@pytest.mark.parametrize("block", [["Conv", [16, 3]], ["GhostConv", [16]], ["CrossConv", [16]], ["DWConv", [16, 5]]])
+def test_the_fused_kernel_runs_and_gives_the_plain_network_s_output(block, monkeypatch):
+    model = lively_model(around([-1, 1, *block]))
+    batch = np.random.default_rng(0).integers(256, size=(2, 64, 96, 3), dtype=np.uint8)
+    runtime, expected = NetworkRuntime(model, CPU), dense(model, as_input(batch))
+    monkeypatch.setattr(functional, "silu", None)
+    torch.testing.assert_close(torch.stack(runtime.candidates(batch, -1).rows), expected, atol=1e-3, rtol=1e-4)
+
+
+def test_the_running_network_still_calls_hooks_and_gives_gradients(model, canvases):
+    runtime, seen = NetworkRuntime(model, CPU), []
+    first = runtime.network.model[0]
+    for module in first.conv, first.act:
+        with module.register_forward_hook(lambda module, *_: seen.append(module)):
+            runtime.candidates(canvases[:1, :64, :64], 0.5)
+    assert seen == [first.conv, first.act]
+    images = as_input(canvases[:1, :64, :64]).requires_grad_()
+    runtime.network(images)[0][..., 4].sum().backward()
+    assert images.grad.abs().sum() > 0

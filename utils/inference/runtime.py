@@ -19,6 +19,7 @@ from utils.console import warn
 from utils.devices import memory_format
 from utils.errors import UserError
 from utils.files import user_path
+from utils.inference.fused import fuse_activations
 from utils.inference.preprocessing import Preprocessing
 
 
@@ -81,6 +82,8 @@ class NetworkRuntime:
         self.network = copy.deepcopy(model).eval().to(device)
         self._unfused = [(one, one.bn, one.conv.bias) for one in self.network.modules() if isinstance(one, Conv)]
         _prepare(self.network, device, self.dtype)
+        if device.type == "cpu":
+            fuse_activations(self.network)
         self.names, self.stride, self.device = list(model.names), int(model.stride.max()), device
         self.augment, self.preprocessing = augment, preprocessing or Preprocessing()
         self._finest_first: list[int] = model.stride.argsort().tolist()
