@@ -3,6 +3,7 @@
 import io
 import tarfile
 import threading
+import time
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -62,7 +63,9 @@ def test_a_file_appears_only_when_whole_and_is_fetched_once(server, tmp_path):
     with ThreadPoolExecutor() as pool:
         fetches = [pool.submit(download, f"{server.url}/stalling", tmp_path / "file.pt") for _ in range(2)]
         assert server.stalled.wait(60)
-        midway = list(contents(tmp_path))
+        deadline = time.monotonic() + 60
+        while not (midway := list(contents(tmp_path))) and time.monotonic() < deadline:  # the client may lag
+            time.sleep(0.01)
         server.go_on.set()
     assert [name.rpartition(".")[2] for name in midway] == ["partial"]
     assert [fetch.exception() for fetch in fetches] == [None, None]

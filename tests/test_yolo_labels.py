@@ -120,7 +120,7 @@ def test_a_file_of_other_text_is_not_read_to_its_end(tmp_path):
     assert "b.txt:1001: more faults follow" in load_dataset(data, ["val"], skip_bad=True).skipped[-1]
 
 
-@pytest.mark.parametrize(("listed", "warning"), [("cat\r\ndog\r\n", ""), ("dog\ncat", "class 0 is 'dog' there")])
+@pytest.mark.parametrize(("listed", "warning"), [("cat\r\ndog\r\n", ""), ("kitten\ndog", "class 0 is 'kitten' there")])
 def test_the_class_list_of_labelimg_is_no_label_file(tmp_path, capsys, listed, warning):
     data = one_image(tmp_path)
     write(tmp_path, {"labels/classes.txt": listed})

@@ -78,10 +78,10 @@ def pair_by_convention(images: ImageSet) -> Pairing:
     if bare := set(image_folders) - set(map(folder_of, pairing.files)):
         nearby = _UnusedFiles(pairing.orphans)
         for image in images.chosen:
-            if folder_of(image) in bare and (file := nearby.find(image)):
+            if folder_of(image) in bare and (unused := nearby.find(image)):
                 expected = default_label_folder(Path(folder_of(image))) / f"{Path(image).stem}.txt"
                 pairing.faults[image] = (
-                    f"{file}: this looks like the labels that were sought at {expected}. "
+                    f"{unused}: this looks like the labels that were sought at {expected}. "
                     f"Move it, or name its folder as 'annotations'. {_AS_BACKGROUND}"
                 )
     return pairing

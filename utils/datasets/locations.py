@@ -4,7 +4,7 @@ import hashlib
 import os
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 
 from utils.datasets.faults import MissingError
 from utils.errors import UserError
@@ -49,7 +49,7 @@ class Locator:
     def require(self, entry: str) -> Path:
         if path := self.find(entry):
             return path
-        if not any(map(self.find, self._entries)) or as_path(entry).is_absolute():
+        if not any(map(self.find, self._entries)) or PureWindowsPath(entry).anchor:  # absolute on any system
             moved = {other: self._find_moved(other) for other in self._entries if not self.find(other)}
             if moved[entry]:  # every split names the same example, which makes one message
                 entry, path = next(pair for pair in moved.items() if pair[1])
@@ -78,11 +78,16 @@ class Locator:
         if literal == beside or not _exists(literal):
             return beside if _exists(beside) else None
         above = Path(absolute(root.joinpath(*(part for part in as_path(entry).parts if part == ".."))))
-        if self._is_claimed(above, entry) or (self._roboflow and _exists(beside)):
+        if self._is_claimed(above, entry) or (self._roboflow and self._is_export_apart(root, above, entry)):
             return beside if _exists(beside) else None
         if beside != Path(absolute(root)) and _exists(beside):
             _refuse_several(f"{self.file}: '{entry}'", [str(literal), str(beside)])
         return literal
+
+    def _is_export_apart(self, root: Path, above: Path, entry: str) -> bool:
+        """Whether a Roboflow export has folders of its own, or the folder above it has its own YAML."""
+        has_folders = any(_exists(candidates(root, other)[1]) for other in self._entries)
+        return has_folders or self._is_claimed(above, _downward(entry))
 
     def _belongs_to_working_directory(self) -> bool:
         """v6.1's paths start from the clone's root. Any other working directory may be another dataset's folder."""
@@ -91,7 +96,8 @@ class Locator:
             return True
         if all((self._root / as_path(entry)).parts[:2] == ("..", "datasets") for entry in self._entries):
             return True
-        return self.file.is_relative_to(here) and not any(self._is_claimed(here, entry) for entry in self._entries)
+        spellings = {*self._entries, *map(_downward, self._entries)}
+        return self.file.is_relative_to(here) and not any(self._is_claimed(here, entry) for entry in spellings)
 
     def _is_claimed(self, folder: Path, entry: str) -> bool:
         """Whether `folder` has a YAML of its own with this path in it."""
@@ -136,6 +142,10 @@ def _refuse_several(subject: str, paths: Sequence[str]) -> None:
 def _without_parents(path: Path) -> Path:
     parts = Path(os.path.normpath(path)).parts
     return Path(*parts[parts.count("..") :])
+
+
+def _downward(entry: str) -> str:
+    return _without_parents(as_path(entry)).as_posix()
 
 
 def _exists(path: Path) -> bool:

@@ -97,10 +97,10 @@ class Cataloguer:
             notes={OUTRANKED: pairing.outranked},
         )
         for file in pairing.orphans:
-            if name_of(file).lower() == CLASS_LIST:
-                catalogue.warnings += check_class_list(file, self.classes.names)
-            else:
+            if name_of(file).lower() != CLASS_LIST:
                 catalogue.orphans.append(file)
+            elif not self.classes.single_cls:
+                catalogue.warnings += check_class_list(file, self.classes.names)
         return catalogue
 
     def _read_file(self, path: str, size: tuple[int, int]) -> Labels:

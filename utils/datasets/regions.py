@@ -125,7 +125,7 @@ def normalised(left: float, top: float, right: float, bottom: float, size: tuple
     return max(left / width, -1), max(top / height, -1), min(right / width, 2), min(bottom / height, 2)
 
 
-def rotated(left: float, top: float, right: float, bottom: float, degrees: float) -> tuple[float, ...]:
+def rotated(left: float, top: float, right: float, bottom: float, degrees: float) -> tuple[float, float, float, float]:
     """The extent of a box in pixels that is turned about its centre, as CVAT's `rotation` attribute says."""
     if not degrees:
         return left, top, right, bottom

@@ -19,7 +19,7 @@ from utils.datasets.provision import provide
 from utils.datasets.reading import ReadSplit, common_pixel_scale, read_items
 from utils.datasets.regions import Catalogue, Item
 from utils.datasets.split import Dataset, Split
-from utils.datasets.summary import summarise_split
+from utils.datasets.summary import describe_pixel_scale, summarise_split
 from utils.errors import UserError
 from utils.media.listing import Skipped
 from utils.wording import counted, listed
@@ -73,16 +73,17 @@ def load_dataset(
         ids = category_ids(names, scan.coco_files(sorted(found, key=lambda name: name == "train")))
     dataset = Dataset(description.file, names, ids, scan.with_strays(found), skipped)
     if "train" in found:
-        dataset = scan.without_overlap(dataset).with_pixel_scale(common_pixel_scale(scan.read["train"].deep))
+        dataset = scan.without_overlap(dataset)
     else:
         flagged = {name: replace(split, overlaps_train=scan.is_train(name)) for name, split in dataset.splits.items()}
         dataset = replace(dataset, splits=flagged)
+    dataset = dataset.with_pixel_scale(common_pixel_scale(scan.read["train" if "train" in found else splits[0]].deep))
 
     for name, split in dataset.splits.items():
         parts = [scan.catalogues[part] for part in dict.fromkeys(description.splits[name])]
         say(summarise_split(name, split, [part.places for part in parts], Skipped.total_of(p.skipped for p in parts)))
-    if dataset.pixel_scale:
-        say(f"Images of more than 8 bits are scaled from 0 to {dataset.pixel_scale:,.0f}")
+    if dataset.pixel_scale and len(splits) > 1:  # val.py prefers the scale of its weights, and prints it itself
+        say(describe_pixel_scale(dataset.pixel_scale))
     for warning in dict.fromkeys(text for catalogue in scan.catalogues.values() for text in catalogue.warnings):
         warn(warning)
     if skipped:

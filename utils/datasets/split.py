@@ -136,7 +136,7 @@ class Dataset:
 
     @property
     def pixel_scale(self) -> float | None:
-        """Of all splits, and taken from train. None without a train split, or where its images have 8 bits."""
+        """Of all splits, and taken from train if that was read. None where its images have 8 bits."""
         return next(iter(self.splits.values())).pixel_scale
 
     def with_pixel_scale(self, pixel_scale: float | None) -> Self:

@@ -31,6 +31,10 @@ def summarise_split(name: str, split: Split, places: Sequence[str], skipped: Ski
     return "\n".join([f"{name}: {', '.join(counts)}", listed(places), *map("  {}".format, lines)])
 
 
+def describe_pixel_scale(pixel_scale: float) -> str:
+    return f"Images of more than 8 bits are scaled from 0 to {pixel_scale:,.0f}"
+
+
 def describe_dataset(dataset: Dataset) -> str:
     """Counts by class and size, backgrounds, orphans both ways, and images that stand in two splits."""
     tables = [f"\nDataset {dataset.description}", _split_table(dataset), _class_table(dataset)]

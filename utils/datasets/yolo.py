@@ -2,7 +2,7 @@
 
 import re
 
-from utils.datasets.regions import ClassNames, Labels, Region
+from utils.datasets.regions import ClassNames, Labels, Region, name_key
 from utils.errors import UserError
 from utils.files import read_lines
 from utils.wording import counted
@@ -43,11 +43,19 @@ def read_yolo_labels(classes: ClassNames, path: str, size: tuple[int, int], keyp
 
 
 def check_class_list(path: str, names: list[str]) -> list[str]:
-    """A warning, if labelImg's list of classes disagrees with `names`."""
+    """Compare labelImg's list of classes with `names`. Another order is refused; other spellings give a warning."""
     try:
         listed = [name for name in read_lines(path, MAX_BYTES) if name]
     except UserError as error:
         return [f"{error}. It was not compared with 'names'"]
+    places = {name_key(name).casefold(): index for index, name in enumerate(listed)}
+    for index, name in enumerate(names):
+        there = places.get(key := name_key(name).casefold(), index)
+        if there != index and [name_key(other).casefold() for other in listed[index : index + 1]] != [key]:
+            raise UserError(
+                f"{path}: {name!r:.80} is class {there} there, but class {index} in 'names', so labels could get the "
+                "wrong class. Put 'names' in the order of this file, or remove the file if it is out of date"
+            )
     for index in range(max(len(listed), len(names))):
         theirs, ours = (repr(side[index]) if index < len(side) else "missing" for side in (listed, names))
         if theirs != ours:

@@ -14,6 +14,7 @@ from utils.boxes import round_up
 from utils.console import say, warn
 from utils.datasets.scan import load_dataset
 from utils.datasets.split import OVERLAP_NOTE, Dataset
+from utils.datasets.summary import describe_pixel_scale
 from utils.errors import UserError
 from utils.evaluation.reader import ImageReader
 from utils.files import new_run_folder
@@ -66,9 +67,10 @@ def _single(options: ValOptions, dataset: Dataset, reader: ImageReader, painter:
         protect_labels(folder)
     dataset.list_skipped(folder)
 
-    validator = _validator(options, reader, runtime, classes, side)
+    validator = _validator(options, dataset, reader, runtime, classes, side)
     validation = validator(runtime)
     if not options.map_only:
+        reader.use_pixel_scale(runtime.preprocessing.pixel_scale)  # detect.py knows no dataset
         validation = validator.as_detected(runtime, validation, _settings(options, DETECT_NMS))
     print_table(validation.metrics, per_class=options.verbose or len(dataset.names) < BRIEF_FROM_CLASSES)
     print_notes(validator, validation)
@@ -98,7 +100,7 @@ def _series(options: ValOptions, dataset: Dataset, reader: ImageReader, painter:
         for imgsz in STUDY_SIZES if options.task == "study" else [options.imgsz]:
             side = _side(runtime, imgsz)
             say(f"{weights} at {side} pixels")
-            validation = _validator(options, reader, runtime, classes, side)(runtime)
+            validation = _validator(options, dataset, reader, runtime, classes, side)(runtime)
             passes.append(Pass(weights, side, validation.metrics, validation.times))
             results.append(_result(validation))
     save_series(folder / options.task, passes, painter)
@@ -120,7 +122,9 @@ def _load(options: ValOptions, weights: Sequence[str], dataset: Dataset) -> tupl
     return runtime, map_classes(runtime.names, dataset.names, dataset.description)
 
 
-def _validator(options: ValOptions, reader: ImageReader, runtime: Runtime, classes: ClassMap, imgsz: int) -> Validator:
+def _validator(
+    options: ValOptions, dataset: Dataset, reader: ImageReader, runtime: Runtime, classes: ClassMap, imgsz: int
+) -> Validator:
     from utils.evaluation.validation import VAL_NMS, Validator
     from utils.inference.nms import NmsSettings
 
@@ -128,7 +132,9 @@ def _validator(options: ValOptions, reader: ImageReader, runtime: Runtime, class
     settings = _settings(options, usual)
     if settings.conf > usual.conf:
         warn(f"--conf-thres {settings.conf:g} cuts the curves short, so mAP is lower than at the usual {usual.conf:g}")
-    reader.use_pixel_scale(runtime.preprocessing.pixel_scale)
+    reader.use_pixel_scale(pixel_scale := runtime.preprocessing.pixel_scale or dataset.pixel_scale)
+    if pixel_scale and dataset.pixel_scale:
+        say(describe_pixel_scale(pixel_scale))
     return Validator(
         reader.split,
         classes.names,
