@@ -8,10 +8,10 @@ from PIL import Image
 
 import simulate
 from tests.support import run_script
+from utils import simulation
 from utils.errors import UserError
 from utils.metrics import LossSettings
-from utils.study import simulation
-from utils.study.simulation import Cases, alpha_curve, descend, make_cases
+from utils.simulation import Cases, alpha_curve, descend, make_cases
 
 
 def test_the_cases_are_those_of_the_paper():
