@@ -1,5 +1,6 @@
 """Backbones from timm and torchvision. Building one never downloads anything; `load_pretrained` does."""
 
+import logging
 import re
 
 import torch
@@ -84,7 +85,13 @@ def _from_timm(name: str, download: bool) -> _Parts:
 
     if not timm.is_model(name):
         raise UserError(f"timm has no model {name!r:.80}.{did_you_mean(name, timm.list_models())}")
-    body = timm.create_model(name, pretrained=download, features_only=True, exportable=True)
+    log = logging.getLogger("timm")
+    level = log.level
+    log.setLevel(logging.ERROR)  # it would warn that the classifier's weights are not used
+    try:
+        body = timm.create_model(name, pretrained=download, features_only=True, exportable=True)
+    finally:
+        log.setLevel(level)
     # timm hides activations inside its batch norms. Conversion to SyncBatchNorm would drop them, so we split them off.
     for path, norm in list(body.named_modules()):
         if isinstance(norm, timm.layers.BatchNormAct2d):

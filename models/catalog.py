@@ -22,7 +22,9 @@ class Block:
     takes: Takes = "in, out"
     """What is passed before the row's other arguments. `out` is the row's first argument, scaled."""
     builtin: bool = False
-    """Whether annotations describe its arguments and it runs on an empty batch, which makes measuring it free."""
+    """A built-in block has annotations for its arguments, and can be measured on an empty batch."""
+    inferred: bool = False
+    """Whether `takes` was read from the names of the parameters."""
 
 
 def _builtin(takes: Takes, *classes: type[nn.Module]) -> dict[str, Block]:
@@ -41,10 +43,13 @@ YOLOV5_BLOCKS = {
     "nn.Upsample": Block(routing.upsample, "nothing", builtin=True),
     "nn.ZeroPad2d": Block(routing.zero_pad, "nothing", builtin=True),
 }
-# Forks and plugins often have other code under these names, so a checkpoint records whose it means.
-EXTRA_BLOCKS = {
+ATTENTION_BLOCKS = {
     **_builtin("in", attention.SE, attention.ECA, attention.CBAM, attention.CoordAtt),
     **_builtin("nothing", attention.SimAM),
+}
+# Forks and plugins often have other code under these names, so a checkpoint records which code it needs.
+EXTRA_BLOCKS = {
+    **ATTENTION_BLOCKS,
     **_builtin("in", fusion.WeightedSum, fusion.WeightedConcat),
     **_builtin("in, out", backbones.Feature),
     **_builtin("head", DecoupledDetect),
@@ -64,7 +69,7 @@ def register_block(build: Builder, name: str | None = None, takes: Takes | None 
     """
     if takes not in (None, *get_args(Takes)):
         raise UserError(f"takes is {takes!r}. Valid: 'in, out', 'in, out, repeats', 'in', 'nothing'")
-    REGISTERED[name or build.__name__] = Block(build, takes or _read_takes(build))
+    REGISTERED[name or build.__name__] = Block(build, takes or _read_takes(build), inferred=not takes)
     return build
 
 
@@ -85,7 +90,7 @@ def find_block(name: str, registered_blocks: list[str] | None) -> Block:
         problem = "the model has its own code for this module" if name in BLOCKS else "unknown module"
         raise UserError(
             f"{problem}. Register its class with register_block or register_head in a Python file, "
-            "and pass that file as --plugin (see docs/models.md)"
+            "and pass that file as --plugin (see docs/plugins.md)"
         )
     return block
 

@@ -26,7 +26,7 @@ def _power_of_two(stride: int) -> int:
 
 Kernel = PositiveInt
 Kernels = Annotated[Sequence[Kernel], Field(min_length=1)]
-Stride = Annotated[PositiveInt, AfterValidator(_power_of_two)]
+Stride = Annotated[int, Field(ge=1, le=256), AfterValidator(_power_of_two)]
 Padding = NonNegativeInt
 Expansion = PositiveFloat
 Activation = bool | str | nn.Module | None  # the model's own, none, or one such as `nn.ReLU()`

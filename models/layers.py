@@ -16,16 +16,17 @@ from torch.overrides import TorchFunctionMode
 
 from models.activations import model_activation
 from models.architecture import IMAGE, MAX_BLOCKS, Architecture, Row, label
-from models.catalog import Block, find_block
+from models.catalog import ATTENTION_BLOCKS, Block, find_block
 from models.heads import Head
 from models.settings import Settings, apply_settings
 from utils.errors import UserError
 
 MAX_PARAMETERS = 1_000_000_000  # yolov5-p7 has 144 million
 MAX_VALUES_PER_PIXEL = 2_048  # in all layers' outputs, for each pixel of the image; yolov3 has 132
+MIN_CHANNEL_ARGUMENT = 64  # the narrowest row of the stock models
 PROBE_SIDE = 512  # pixels: two cells at the largest stride that we allow
 
-Shapes = Any  # a feature map's (channels, height, width) for the probe image, or a list or dict of such shapes
+Shapes = Any  # a feature map's (channels, height, width), or a list or dict of such shapes
 
 
 @dataclass(frozen=True)
@@ -52,7 +53,7 @@ def build_layers(architecture: Architecture, source: str) -> list[Layer]:
     """A layer for each row, the head's included. A model past a limit is refused before its memory is used."""
     layers: list[Layer] = []
     outputs = {IMAGE: torch.Size([architecture.ch, PROBE_SIDE, PROBE_SIDE])}
-    budget, blocks, sizes = _ParameterBudget(), 0, []
+    budget, blocks = _MemoryBudget(), 0
     for index, row in enumerate(rows := architecture.rows):
         with _errors_name(label(source, index, row)):
             block = find_block(row.block, architecture.registered_blocks)
@@ -68,18 +69,22 @@ def build_layers(architecture: Architecture, source: str) -> list[Layer]:
             else:
                 shapes = inputs if isinstance(row.sources, list) else inputs[0]
                 layer = _build_layer(architecture, index, block, repeats, shapes, budget)
-            _each(lambda shape: sizes.append(math.prod(shape)), layer.output)
-            if sum(sizes) > MAX_VALUES_PER_PIXEL * PROBE_SIDE**2:
-                raise ValueError(f"the layers may output at most {MAX_VALUES_PER_PIXEL:,} values for an image pixel")
         outputs[index] = layer.output
         layers.append(layer)
     return layers
 
 
 def _build_layer(
-    architecture: Architecture, index: int, block: Block, repeats: int, inputs: Shapes, budget: "_ParameterBudget"
+    architecture: Architecture, index: int, block: Block, repeats: int, inputs: Shapes, budget: "_MemoryBudget"
 ) -> Layer:
     arguments = _arguments(architecture, architecture.rows[index])
+    if block in ATTENTION_BLOCKS.values():
+        arguments = _without_channel_count(arguments)
+    if block.inferred and block.takes == "in" and _starts_with_channel_count(arguments):
+        raise UserError(
+            f"{arguments[0]} looks like a channel count, but the class already gets its input's channels. "
+            "Remove the number. If it is the class's second argument, call register_block with takes='in'"
+        )
     if "out" in block.takes:
         arguments[:1] = [_scaled_width(architecture, arguments), *([repeats] if "repeats" in block.takes else [])]
 
@@ -88,11 +93,13 @@ def _build_layer(
         c1 = [] if block.takes == "nothing" else [_each(lambda shape: shape[0], output)]
         builders.append(_builder(architecture, block, [*c1, *arguments]))
         modules.append(budget.build(builders[-1], skip_initialization=block.builtin))
-        output = _measure(modules[-1].eval(), output, block)
+        output = output_shapes(modules[-1].eval(), output, block)
+        _each(budget.add_output, output)
 
     module = _in_series(modules)
     if settings := apply_settings(module, index, architecture.module_settings):
-        output = _measure(module, inputs, block)
+        output = output_shapes(module, inputs, block)
+        _each(budget.add_output, output)
 
     def build() -> nn.Module:
         fresh = _in_series([builder() for builder in builders])
@@ -103,7 +110,7 @@ def _build_layer(
 
 
 def _build_head(
-    architecture: Architecture, row: Row, block: Block, inputs: list[Shapes], budget: "_ParameterBudget"
+    architecture: Architecture, row: Row, block: Block, inputs: list[Shapes], budget: "_MemoryBudget"
 ) -> Layer:
     if row.repeats != 1 or row.arguments[:2] != ["nc", "anchors"]:
         raise UserError(f"the last row must be [[LAYERS], 1, {row.block}, [nc, anchors]]")
@@ -126,11 +133,12 @@ def _build_head(
     head = budget.build(build, skip_initialization=block.builtin).eval()
     if apply_settings(head, len(architecture.rows) - 1, architecture.module_settings):
         raise UserError("the checkpoint's head differs from this one. Register its class in a file for --plugin")
-    _measure(lambda features: [level.objectness for level in head.levels(features)], inputs, block)
+    output_shapes(lambda features: [level.objectness for level in head.levels(features)], inputs, block)
     return Layer(head, build, block, [], {})
 
 
-def _measure(module: Callable[[Any], Any], inputs: Shapes, block: Block) -> Shapes:
+def output_shapes(module: Callable[[Any], Any], inputs: Shapes, block: Block) -> Shapes:
+    """Runs `module` on zeros. A built-in block gets an empty batch, which costs nothing."""
     output = module(_each(lambda shape: torch.zeros(0 if block.builtin else 1, *shape), inputs))
     return _each(lambda features: features.shape[1:], output)
 
@@ -153,6 +161,22 @@ def _in_series(modules: list[nn.Module]) -> nn.Module:
 def _arguments(architecture: Architecture, row: Row) -> list[Any]:
     words = {"None": None, "nc": architecture.nc, "anchors": architecture.anchors}
     return [words.get(value, value) if isinstance(value, str) else value for value in row.arguments]
+
+
+def _starts_with_channel_count(arguments: list[Any]) -> bool:
+    return bool(arguments) and type(arguments[0]) is int and arguments[0] >= MIN_CHANNEL_ARGUMENT
+
+
+def _without_channel_count(arguments: list[Any]) -> list[Any]:
+    """Other projects write `SE, [1024]`. What they put after that number differs, so we do not guess."""
+    if not _starts_with_channel_count(arguments):
+        return arguments
+    if len(arguments) > 1:
+        raise UserError(
+            f"{arguments[0]} looks like a channel count, but this block keeps the channels of its input. "
+            "Write [] for the defaults, or the arguments that docs/models.md lists"
+        )
+    return []
 
 
 def _scaled_width(architecture: Architecture, arguments: list[Any]) -> int:
@@ -187,10 +211,15 @@ def _validator(annotation: Any) -> TypeAdapter[Any]:
     return TypeAdapter(annotation, config={"arbitrary_types_allowed": True})
 
 
-class _ParameterBudget(TorchFunctionMode):
-    """Counts values as torch's layers allocate them. Memory that is never initialised costs nothing."""
+class _MemoryBudget(TorchFunctionMode):
+    """Counts the layers' outputs, and their parameters before torch allocates them."""
 
-    count = 0
+    parameters = outputs = 0
+
+    def add_output(self, shape: torch.Size) -> None:
+        self.outputs += math.prod(shape)
+        if self.outputs > MAX_VALUES_PER_PIXEL * PROBE_SIDE**2:
+            raise UserError(f"the layers may output at most {MAX_VALUES_PER_PIXEL:,} values for an image pixel")
 
     def build(self, builder: Callable[[], Any], *, skip_initialization: bool) -> Any:
         self.skipped = (nn.init.kaiming_uniform_, nn.init.uniform_) if skip_initialization else ()
@@ -202,8 +231,8 @@ class _ParameterBudget(TorchFunctionMode):
         if function in self.skipped:
             return kwargs["tensor"]
         if function is torch.empty:
-            self.count += function(*args, **kwargs | {"device": "meta"}).numel()
-            if self.count > MAX_PARAMETERS:
+            self.parameters += function(*args, **kwargs | {"device": "meta"}).numel()
+            if self.parameters > MAX_PARAMETERS:
                 raise UserError(f"a model may have at most {MAX_PARAMETERS:,} parameters")
         return function(*args, **kwargs)
 

@@ -1,15 +1,14 @@
 """A model's size and cost, in a line for training and as a table for `python models/yolo.py`."""
 
+import math
 from collections.abc import Sequence
-from itertools import pairwise
 from typing import Annotated
 
-import torch
 from pydantic import PositiveInt
 from tabulate import tabulate
 from torch import nn
-from torch.utils.flop_counter import FlopCounterMode
 
+from models.flops import count_flops
 from models.yolo import Model
 from utils.command import run_command
 from utils.console import say
@@ -29,22 +28,17 @@ class SummaryOptions(Options):
 
 def summarize(model: Model, imgsz: int) -> str:
     """As in "Model: 25 layers, 1,872,157 parameters, 4.5 GFLOPs at 640 px"."""
-    side, flops = _count_flops(model, imgsz)
-    return _totals(model, side, flops)
+    side = _whole_cells(model, imgsz)
+    return _totals(model, side, count_flops(model, side))
 
 
 def layer_table(model: Model, imgsz: int) -> str:
-    side, flops = _count_flops(model, imgsz)
+    side = _whole_cells(model, imgsz)
+    flops = count_flops(model, side)
     rows = [
-        [
-            index,
-            *map(str, row),
-            "" if layer is model.head else str(model.channels[index]),
-            _parameters(layer),
-            count / 1e9,
-        ]
-        for index, (row, layer, count) in enumerate(
-            zip(model.yaml["backbone"] + model.yaml["head"], model.model, flops, strict=True)
+        [index, *map(str, row), str(channels or ""), _parameters(layer), count / 1e9]
+        for index, (row, channels, layer, count) in enumerate(
+            zip(model.rows, model.channels, model.model, flops, strict=True)
         )
     ]
     headers = "layer", "from", "repeats", "module", "arguments", "channels", "parameters", "GFLOPs"
@@ -67,19 +61,6 @@ def _parameters(module: nn.Module) -> int:
     return sum(parameter.numel() for parameter in module.parameters())
 
 
-def _count_flops(model: Model, imgsz: int) -> tuple[int, list[int]]:
-    """The side used, and each layer's operations for one image: two for each multiply-add of a kernel or matrix."""
+def _whole_cells(model: Model, imgsz: int) -> int:
     stride = int(model.stride.max())
-    side = -(-imgsz // stride) * stride
-    counter, running = FlopCounterMode(display=False), [0]
-    hooks = [layer.register_forward_hook(lambda *_: running.append(counter.get_total_flops())) for layer in model.model]
-    modes = {module: module.training for module in model.modules()}
-    try:
-        with torch.no_grad(), counter:
-            model.eval()(next(model.parameters()).new_zeros(1, model.yaml["ch"], side, side))
-    finally:
-        for hook in hooks:
-            hook.remove()
-        for module, training in modes.items():
-            module.training = training
-    return side, [after - before for before, after in pairwise(running)]
+    return math.ceil(imgsz / stride) * stride

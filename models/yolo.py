@@ -51,7 +51,7 @@ class Model(nn.Module):
                 raise UserError(f"{source}: ch is {architecture.ch}, but the images have {ch} channels")
             layers = build_layers(architecture, source)
 
-        rows = architecture.rows
+        self.rows = rows = architecture.rows
         registered = {
             row.block for row, layer in zip(rows, layers, strict=True) if layer.block is REGISTERED.get(row.block)
         }

@@ -1,17 +1,20 @@
 """Models as edits of a base, and pretrained weights that follow their layers through them."""
 
+import re
+
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from models.catalog import BLOCKS
 from models.edits import read_model_yaml, resolve_edits
 from models.yolo import Model
 from tests.model_support import around, as_checkpoint, edited, lively_model, pictures, two_levels
 from utils.checkpoints.loading import build_model, load_checkpoint
 from utils.checkpoints.transfer import transfer_weights
 from utils.errors import UserError
-from utils.yaml_file import write_yaml
+from utils.yaml_file import ROOT, parse_yaml, write_yaml
 
 PETS = ["cat", "dog", "bird"]
 
@@ -258,7 +261,7 @@ def test_another_backbone_keeps_the_neck_and_the_head(stock):
     assert origins(model, stock) == {row - 5: kernels for row, kernels in origins_of_all(stock).items() if row >= 9}
 
 
-@pytest.mark.parametrize("cfg", ["yolov5s.yaml", "yolov5s-p2.yaml", "yolov5s-se.yaml"])
+@pytest.mark.parametrize("cfg", ["yolov5s.yaml", "yolov5s-p2.yaml", "yolov5s-bifpn.yaml"])
 def test_a_model_of_another_width_takes_no_layer_that_fits_by_chance(stock, cfg):
     model, start = started(cfg, stock)
     assert origins(model, stock) == {}
@@ -308,3 +311,10 @@ def test_the_checkpoints_anchors_win_unless_others_are_listed(anchors, keep, fac
     transfer_weights(new, as_checkpoint(old), keep_anchors=keep)
     assert new.head.anchors_are_placeholders == (factor is None)
     assert factor is None or torch.equal(new.head.anchors, factor * listed)
+
+
+def test_the_examples_in_the_docs_build():
+    page = (ROOT / "docs/models.md").read_text("utf-8")
+    examples = [parse_yaml(text, "models.md") for text in re.findall(r"```yaml\n(.*?)```", page, re.DOTALL)]
+    assert [Model(example).stride.tolist() for example in examples] == [[4, 8, 16, 32], [8, 16, 32], [8, 16]]
+    assert all(f"`{name}`" in page for name in BLOCKS)

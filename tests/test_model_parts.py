@@ -15,7 +15,7 @@ from models.backbones import Backbone
 from models.fusion import WeightedConcat, WeightedSum
 from models.heads import DecoupledDetect
 from models.yolo import Model
-from tests.model_support import around, edited, pictures, saved
+from tests.model_support import around, edited, lively_model, pictures, saved
 from tests.support import ROOT
 from utils.checkpoints.loading import build_model, load_checkpoint
 from utils.checkpoints.transfer import transfer_weights
@@ -218,3 +218,13 @@ def test_a_failed_download_says_how_to_go_on(monkeypatch):
     monkeypatch.setattr("torchvision.models.WeightsEnum.get_state_dict", offline)
     with pytest.raises(UserError, match=r"ImageNet weights .*: no route\n.*pretrained: false"):
         transfer_weights(Model(edited({"backbone": "torchvision/shufflenet_v2_x0_5"})), None)
+
+
+@pytest.mark.parametrize("block", ["SE", "ECA", "CBAM", "CoordAtt", "SimAM"])
+def test_a_channel_count_in_an_attention_row_is_not_taken_for_another_argument(block):
+    """Other projects write such rows. As SimAM's first argument, 256 would turn the attention off."""
+    outputs = [
+        lively_model(around([-1, 1, "Conv", [256]], [-1, 1, block, arguments]))(pictures())[0]
+        for arguments in ([], [256])
+    ]
+    assert torch.equal(*outputs)

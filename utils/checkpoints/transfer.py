@@ -66,7 +66,7 @@ def transfer_weights(model: Model, checkpoint: Checkpoint | None, *, keep_anchor
 class _Copier:
     def __init__(self, model: Model, checkpoint: Checkpoint) -> None:
         self.model, self.checkpoint = model, checkpoint
-        self.new = read_nodes(Layout.from_values(model.yaml, "the model").rows, model.state_dict())
+        self.new = read_nodes(model.rows, model.state_dict())
         self.old = read_nodes(Layout.from_values(checkpoint.architecture, checkpoint.source).rows, checkpoint.weights)
         self.classes = _same_classes(model.names, checkpoint.names)
         self.outputs_kept = False
@@ -77,10 +77,11 @@ class _Copier:
         self.pairs = layers | {len(self.new) - 1: len(self.old) - 1}
 
     def copy_all(self, keep_anchors: bool) -> dict[str, int]:
-        head, copied = len(self.new) - 1, {}
-        levels = self._align_levels()
+        copied: dict[str, int] = {}
+        head, levels = len(self.new) - 1, self._align_levels()
         for index, old_index in self.pairs.items():
-            counts = self._copy_head(levels) if index == head else self._copy_layer(self.new[index], self.old[old_index])
+            new, old = self.new[index], self.old[old_index]
+            counts = self._copy_head(levels) if index == head else self._copy_layer(new, old)
             copied |= {f"model.{index}.{key}": count for key, count in counts}
         if not keep_anchors or self.model.head.anchors_are_placeholders:
             self._copy_anchors(levels)
@@ -99,16 +100,15 @@ class _Copier:
         """Where a layer reads a Concat that got more inputs: the new place of each channel that it read before."""
         if len(new.inputs) > 1 or self.pairs.get(new.inputs[0]) != old.inputs[0]:
             return []
-        places, start = {}, 0
-        for source in self.new[new.inputs[0]].inputs:
+        places: dict[int, range] = {}
+        start, inputs = 0, self.new[new.inputs[0]].inputs
+        for source in inputs:
             if not isinstance(width := self.model.channels[source], int):
                 return []
             places.setdefault(self._origin(source), range(start, start + width))
             start += width
         sources = self.old[old.inputs[0]].inputs
-        is_wider = start == self.model.channels[new.inputs[0]] and 1 < len(sources) < len(
-            self.new[new.inputs[0]].inputs
-        )
+        is_wider = start == self.model.channels[new.inputs[0]] and 1 < len(sources) < len(inputs)
         return [place for source in sources for place in places.get(source, [])] if is_wider else []
 
     def _origin(self, index: int) -> int:
@@ -204,10 +204,10 @@ def _same_classes(names: list[str], old_names: list[str]) -> dict[int, int]:
 
 def _new_layers(model: Model, new_parameters: frozenset[str]) -> Iterator[str]:
     layers: dict[str, list[str]] = {"New layers": [], "Partly new": []}
-    for index, (row, layer) in enumerate(zip(model.yaml["backbone"] + model.yaml["head"], model.model, strict=True)):
+    for index, (row, layer) in enumerate(zip(model.rows, model.model, strict=True)):
         is_new = [key in new_parameters for key, _ in layer.named_parameters(f"model.{index}")]
         if any(is_new):
-            layers["New layers" if all(is_new) else "Partly new"].append(f"{index} ({row[2]})")
+            layers["New layers" if all(is_new) else "Partly new"].append(f"{index} ({row.block})")
     return (f"{title}: {', '.join(names)}" for title, names in layers.items() if names)
 
 
