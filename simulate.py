@@ -12,7 +12,7 @@ from utils.options.simulate import SimulateOptions
 
 
 def _work(options: SimulateOptions) -> Any:
-    from utils.study.simulation import simulate  # torch loads only once the options are known to be valid
+    from utils.simulation import simulate  # torch loads only once the options are known to be valid
 
     return simulate(options)
 

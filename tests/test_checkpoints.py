@@ -1,9 +1,6 @@
-"""Our checkpoints and YOLOv5's: what opens, what is refused, and what a new model takes over."""
+"""Our checkpoint format, and files that are damaged or hold code."""
 
-import argparse
 import errno
-import json
-import math
 import os
 import pathlib
 import zipfile
@@ -12,13 +9,11 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from torch import nn
 
 import train
-import val
-from models.common import Conv
+from tests.checkpoint_support import Call, pickled, refusal
 from tests.model_support import REFERENCE, around, as_checkpoint, lively_model, pictures, saved, two_levels
-from tests.training_support import results, tiny_setup, train_in
+from tests.training_support import results, tiny_setup
 from utils.checkpoints.format import VERSION, save_checkpoint
 from utils.checkpoints.loading import build_model, load_checkpoint
 from utils.errors import UserError
@@ -29,38 +24,9 @@ from utils.options.train import TrainOptions
 PETS = ["cat", "dog", "bird"]
 
 
-class Call:
-    """Pickles as a call of `function`."""
-
-    def __init__(self, function, *arguments):
-        self.call = function, arguments
-
-    def __reduce__(self):
-        return self.call
-
-
-def pickled(model):
-    """`model` as YOLOv5 saves one: whole, with classes from `models`, and without our buffer of strides."""
-    del model.head.stride
-    return model
-
-
-def refusal(path):
-    with pytest.raises(UserError) as error:
-        build_model(load_checkpoint(path))
-    assert str(path) in str(error.value)
-    assert "\n" not in str(error.value)
-    return str(error.value)
-
-
 @pytest.fixture
 def model():
     return lively_model(two_levels(), PETS)
-
-
-@pytest.fixture(scope="module")
-def run_options(tmp_path_factory):
-    return tiny_setup(tmp_path_factory.mktemp("setup"), images=4)
 
 
 def test_a_checkpoint_comes_back_as_it_was_saved(model, tmp_path):
@@ -84,7 +50,7 @@ def test_a_checkpoint_comes_back_as_it_was_saved(model, tmp_path):
     ],
 )
 def test_files_of_the_first_format_open_whole(name, last_row):
-    """Two epochs of `two_levels` on shapes. Users have such files: if this fails, mend the reader, not the files."""
+    """Two epochs of `two_levels` on shapes. Users have such files: if this fails, fix the reader, not the files."""
     checkpoint = load_checkpoint(REFERENCE / f"format-1-{name}.pt")
     model = build_model(checkpoint)
     assert model.names == ["ellipse", "rectangle", "triangle"]
@@ -174,50 +140,9 @@ def test_a_file_that_expands_too_far_is_refused(tmp_path):
 
 def test_a_bare_state_dict_is_refused(model, tmp_path):
     torch.save(model.state_dict(), tmp_path / "state.pt")
-    assert "holds no detection model" in refusal(tmp_path / "state.pt")
+    assert "holds only a state dict" in refusal(tmp_path / "state.pt")
 
 
 def test_missing_weights_get_a_hint(tmp_path):
     assert "Did you mean 'yolov5s.pt'" in refusal("yolo5s.pt")
     assert "is a folder" in refusal(tmp_path)
-
-
-@pytest.mark.parametrize("kind", [pathlib.WindowsPath, pathlib.PosixPath, pathlib.PureWindowsPath])
-@pytest.mark.parametrize("module", [b"pathlib", b"pathlib._local"])  # the second is Python 3.13's
-def test_paths_of_any_system_do_not_matter(model, tmp_path, kind, module):
-    options = argparse.Namespace(save_dir=Call(kind, "C:\\", "runs"))
-    torch.save({"model": pickled(model), "opt": options, "best_fitness": np.array([0.5])}, tmp_path / "first.pt")
-    with zipfile.ZipFile(tmp_path / "first.pt") as first, zipfile.ZipFile(tmp_path / "second.pt", "w") as second:
-        for name in first.namelist():
-            second.writestr(name, first.read(name).replace(b"%b\n" % kind.__module__.encode(), module + b"\n"))
-    torch.testing.assert_close(load_checkpoint(tmp_path / "second.pt").weights, model.state_dict())
-
-
-def test_the_ema_and_v7s_numbered_names_are_taken(model, tmp_path):
-    average = pickled(lively_model(two_levels(), seed=1))
-    average.names = {1: "dog", 0: "cat", 2: "bird"}
-    torch.save({"model": pickled(model), "ema": average}, tmp_path / "last.pt")
-    checkpoint = load_checkpoint(tmp_path / "last.pt")
-    assert checkpoint.names == PETS
-    torch.testing.assert_close(checkpoint.weights, average.state_dict(), rtol=0, atol=0)
-
-
-def test_anchors_and_an_activation_that_the_yaml_does_not_say_are_kept(model, tmp_path):
-    for block in (module for module in model.modules() if isinstance(module, Conv)):
-        block.act = nn.LeakyReLU(0.1)
-    model.head.anchors *= 2
-    expected = model(pictures())[0]
-    torch.save({"model": pickled(model)}, path := tmp_path / "edited.pt")
-    assert torch.equal(build_model(load_checkpoint(path))(pictures())[0], expected)
-
-
-@pytest.mark.parametrize("release", ["v6.1", "v7"])
-def test_yolov5s_unfinished_runs_validate_and_fine_tune(shared, run_options, tmp_path, release):
-    weights = shared(f"weights/tiny-{release}-unfinished.pt")
-    val.run(data=run_options["data"], weights=weights, imgsz=64, noplots=True, project=tmp_path, name="val")
-    assert json.loads((tmp_path / "val/metrics.json").read_text())["images"] == 8
-
-    folder = train_in(tmp_path / "tuned", run_options, weights=weights, cfg="", epochs=1, freeze=1)
-    assert math.isfinite(results(folder)[0]["train/box_loss"])
-    start, end = (load_checkpoint(path).weights for path in (weights, folder / "weights/best.pt"))
-    torch.testing.assert_close(end["model.0.conv.weight"], start["model.0.conv.weight"], check_dtype=False)

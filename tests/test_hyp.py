@@ -90,6 +90,12 @@ def test_the_keys_of_a_fork_get_one_short_message(load, keys):
     assert len(message) < 150
 
 
+@pytest.mark.parametrize(("key", "nearest"), [("giou", "box"), ("mosaic9", "mosaic")])
+def test_a_key_like_one_of_ours_gets_both_ways_out(load, key, nearest):
+    with pytest.raises(UserError, match=rf"Did you mean '{nearest}'\? If not, delete it"):
+        load(f"{key}: 0.05")
+
+
 @pytest.mark.parametrize(
     ("text", "encoding"),
     [

@@ -413,9 +413,11 @@ def _unused_key(key: str, name: str) -> str:
 
 
 def _unknown_keys(keys: list[str], known: list[str]) -> str:
-    """A line for each likely typing mistake, and one for all the rest, such as the keys of another YOLO."""
+    """A line for each likely misspelling of a key, and one for the rest, such as the keys of another YOLO."""
     hints = {key: did_you_mean(key[:80], known) for key in keys[:50]}
-    lines = [f"unknown key '{key}'.{hint}" for key, hint in hints.items() if hint]
+    if "giou" in hints:  # its name until YOLOv5 v3.0
+        hints["giou"] = " Did you mean 'box'?"
+    lines = [f"unknown key '{key}'.{hint} If not, delete it" for key, hint in hints.items() if hint]
     if foreign := [f"'{key:.80}'" for key, hint in hints.items() if not hint]:
         advice = "key {}. Delete its line" if len(foreign) == 1 else "keys {}. Delete their lines"
         simota = ". For OTA, write assigner: simota" if "loss_ota" in keys else ""

@@ -62,6 +62,7 @@ def read_saved(path: Path) -> Any:
         file.seek(0)
         if start == _LFS_START:
             raise UserError(f"{path} is a Git LFS pointer, not the weights. Run 'git lfs pull' in its repository")
+        _check_protocol(path, start[:2])
         try:
             content, names = (_open_legacy if start.startswith(_LEGACY_START) else _open_zip)(file, path)
             if refused := sorted(name for name in names if name.startswith(_SYSTEM_MODULES)):
@@ -74,15 +75,23 @@ def read_saved(path: Path) -> Any:
         except UserError:
             raise
         except Exception:  # damage surfaces as nearly any type, from zipfile, pickle or torch
-            raise UserError(f"{path} is cut short, damaged or no checkpoint. Copy or download it again") from None
+            raise UserError(f"{path} is cut short, damaged or not a checkpoint. Get a new copy of it") from None
 
 
 def _open_zip(file: IO[bytes], path: Path) -> tuple[IO[bytes], set[str]]:
     """The file, and the classes and functions that it names."""
     with zipfile.ZipFile(path) as archive:
         records = archive.infolist()
+        if main := next((record for record in records if record.filename.endswith("/data.pkl")), None):
+            with archive.open(main) as pickled:
+                _check_protocol(path, pickled.read(2))
     check_expansion(path, sum(record.file_size for record in records), path.stat().st_size)
     for record in records:
+        if record.filename.endswith("/constants.pkl"):
+            raise UserError(
+                f"{path} is a TorchScript export, not a checkpoint. To validate or detect with it, let its name end "
+                "in .torchscript. To train or export, use the checkpoint that it was made from"
+            )
         if record.filename.endswith(".pkl"):
             _check_pickle_size(path, record.file_size)
     names = get_unsafe_globals_in_checkpoint(file)
@@ -111,6 +120,14 @@ def _open_legacy(file: IO[bytes], path: Path) -> tuple[IO[bytes], set[str]]:
                 pieces += [content[copied:mark], b"clegacy\nmodule_class\n", content[mark:position], b"R"]
                 copied, holds_class = position + 1, False
     return io.BytesIO(b"".join([*pieces, content[copied:]])), names
+
+
+def _check_protocol(path: Path, start: bytes) -> None:
+    if start in (b"\x80\x04", b"\x80\x05"):
+        raise UserError(
+            f"{path} was saved with pickle protocol {start[1]}, which torch cannot read without running it. "
+            "Save it again with the program that wrote it, and leave out pickle_protocol"
+        )
 
 
 def _check_pickle_size(path: Path, size: int) -> None:

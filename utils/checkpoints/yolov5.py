@@ -16,6 +16,7 @@ from utils.errors import UserError
 
 MAX_MODULES = 20_000  # yolov5x6 has about 750
 MAX_KEY_LENGTH = 500
+MAX_WRAPPERS = 8
 
 # Classes that compute the same as another in evaluation.
 _SAME_AS = {"SyncBatchNorm": "BatchNorm2d", "MemoryEfficientMish": "Mish", "_LinearWithBias": "Linear"}
@@ -23,9 +24,10 @@ _SAME_AS = {"SyncBatchNorm": "BatchNorm2d", "MemoryEfficientMish": "Mish", "_Lin
 
 def from_yolov5(saved: dict[str, Any], source: str) -> Checkpoint:
     """The EMA where the run was unfinished, or else the model. Its optimizer and its scaled hyp are not read."""
-    model = saved["ema"] if isinstance(saved.get("ema"), Inert) else saved.get("model")
-    if not isinstance(model, Inert) or not isinstance(model.state.get("yaml"), dict):
-        raise UserError(f"{source} holds no detection model of YOLOv5 or of yolov5-iou")
+    outer = saved["ema"] if isinstance(saved.get("ema"), Inert) else saved.get("model")
+    model = _find_detector(outer)
+    if model is None:
+        raise UserError(f"{source} {_what_it_holds(outer or saved)}")
     modules = dict(_modules(model, source))
     weights = {
         prefix + name: tensor
@@ -33,7 +35,7 @@ def from_yolov5(saved: dict[str, Any], source: str) -> Checkpoint:
         for name, tensor in (_table(module, "_parameters") | _table(module, "_buffers")).items()
         if tensor is not None and name != "anchor_grid"  # a cache of the anchors, in some releases
     }
-    names = model.state.get("names")
+    names = outer.state.get("names", model.state.get("names"))
     if isinstance(names, dict):  # v7's, by class number
         names = [names.get(index, index) for index in range(len(names))]
 
@@ -49,6 +51,28 @@ def from_yolov5(saved: dict[str, Any], source: str) -> Checkpoint:
     checkpoint = checked(Checkpoint(architecture, names, weights, source=source))  # type: ignore[arg-type]
     checkpoint.architecture |= _usual_activation(modules)
     return checkpoint
+
+
+def _find_detector(module: Any) -> Inert | None:
+    """The innermost model with a YAML. Wrappers such as DataParallel and AutoShape have it as their only child."""
+    found = None
+    for _ in range(MAX_WRAPPERS):
+        if not isinstance(module, Inert):
+            break
+        if isinstance(module.state.get("yaml"), dict):
+            found = module
+        children = list(_table(module, "_modules").values())
+        module = children[0] if len(children) == 1 else None
+    return found
+
+
+def _what_it_holds(content: Any) -> str:
+    """Why a file without a detector cannot be used, and the next step."""
+    if isinstance(content, Inert) and _class_name(content) == "ClassificationModel":
+        return "is a classification model, which finds no boxes. Start from a detector, such as yolov5s.pt"
+    if isinstance(content, dict) and content and all(isinstance(value, Tensor) for value in content.values()):
+        return "holds only a state dict, without the model's layers and class names. Use the run's best.pt or last.pt"
+    return "holds no detection model of YOLOv5 or of yolov5-iou"
 
 
 def _table(module: Inert, name: str) -> dict[str, Any]:
