@@ -26,7 +26,7 @@ def from_yolov5(saved: dict[str, Any], source: str) -> Checkpoint:
     """The EMA where the run was unfinished, or else the model. Its optimizer and its scaled hyp are not read."""
     outer = saved["ema"] if isinstance(saved.get("ema"), Inert) else saved.get("model")
     model = _find_detector(outer)
-    if model is None:
+    if outer is None or model is None:
         raise UserError(f"{source} {_what_it_holds(outer or saved)}")
     modules = dict(_modules(model, source))
     weights = {
@@ -48,7 +48,7 @@ def from_yolov5(saved: dict[str, Any], source: str) -> Checkpoint:
         },
         "registered_blocks": sorted({_class_name(module) for module in modules.values()} & EXTRA_BLOCKS.keys()),
     }
-    checkpoint = checked(Checkpoint(architecture, names, weights, source=source))  # type: ignore[arg-type]
+    checkpoint = checked(Checkpoint(architecture, names, weights, source=source))
     checkpoint.architecture |= _usual_activation(modules)
     return checkpoint
 
