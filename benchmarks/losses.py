@@ -14,6 +14,7 @@ from torch import Tensor
 
 from benchmarks.workspace import Workspace
 from models.yolo import Model
+from utils.checkpoints.loading import load_checkpoint
 from utils.console import say, silence
 from utils.devices import select_device
 from utils.hyp import Hyp, parse_loss
@@ -22,8 +23,10 @@ from utils.loading.batches import Batch, Planner, make_batch
 from utils.loss import ComputeLoss
 from utils.metrics import BASES
 from utils.options.train import TrainOptions
+from utils.training.auto_recipe import AutoRecipe
 from utils.training.data import TrainingData
 from utils.training.loop import Learner
+from utils.training.precision import resolve_precision
 from utils.training.ranks import Ranks
 from utils.training.setup import starting_model
 
@@ -36,11 +39,13 @@ def print_loss_costs(workspace: Workspace, repeats: int) -> None:
     options = TrainOptions(data=str(workspace.data), weights=str(workspace.weights))
     with silence():
         data = TrainingData.load(options)
-        model, split = starting_model(options, Hyp(), data.dataset.names), data.dataset.splits["train"]
+        model, _ = starting_model(options, Hyp(), data.dataset.names, load_checkpoint(options.weights))
+    split = data.dataset.splits["train"]
     plan = Planner(split, options.imgsz, int(model.stride.max()), options.batch_size, seed=0).plan(0)[0]
     batch = make_batch(Augmenter(split, data.images(options.imgsz), Hyp()), plan)
     model.hyp = Hyp()
-    learner = Learner(model, model.hyp, options, Ranks(device))
+    recipe = AutoRecipe(model.hyp, options, split, steps_per_epoch=1)
+    learner = Learner(model, recipe, Ranks(device), resolve_precision(options.precision, device))
     learner.begin_epoch()
     whole_step = partial(learner.backward, batch, last_of_update=False)
     step = statistics.median(_seconds(whole_step, device) for _ in range(repeats + 2))
@@ -64,7 +69,7 @@ def _head_inputs(model: Model, step: Callable[[], object]) -> list[Tensor]:
 def _loss_call(model: Model, name: str, features: list[Tensor], batch: Batch) -> Callable[[], object]:
     model.hyp = Hyp().updated(parse_loss(name, name))
     loss = ComputeLoss(model).to(features[0].device)
-    return lambda: loss(model.head(features, lazy=True), batch.targets)[0].backward()
+    return lambda: loss(model.head.levels(features), batch.targets)[0].backward()
 
 
 def _seconds(call: Callable[[], object], device: torch.device) -> float:

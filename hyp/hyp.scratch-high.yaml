@@ -4,6 +4,7 @@ iou_type: ciou  # [alpha_][focal_]BASE: see docs/losses.md
 # alpha: 3
 # iou_gamma: 0.5
 
+recipe: v6.1
 lrf: 0.1
 cls: 0.3
 obj: 0.7

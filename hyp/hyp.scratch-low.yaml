@@ -1,5 +1,5 @@
-# The default recipe, with light augmentation. Every key is here with its default value.
-# Your own file needs only the keys that it changes.
+# YOLOv5 v6.1's recipe with light augmentation, for baselines. Every key is here with its default value.
+# The default hyp is hyp.auto.yaml.
 
 # The box loss: see docs/losses.md
 iou_type: ciou  # [alpha_][focal_]BASE, such as eiou, focal_eiou or alpha_ciou
@@ -10,7 +10,8 @@ iou_type: ciou  # [alpha_][focal_]BASE, such as eiou, focal_eiou or alpha_ciou
 # shape_scale: 0  # shape_iou only: how much more the target's short side weighs
 # nwd_pixels: 12.8  # nwd only: the typical size of an object
 
-# The optimizer
+# The optimizer. Each of these keys chooses v6.1's recipe: see docs/recipe.md
+recipe: v6.1
 lr0: 0.01  # learning rate after the warm-up; 0.001 suits Adam and AdamW
 lrf: 0.01  # the rate falls towards lr0 times this
 momentum: 0.937  # of SGD, or Adam's first beta

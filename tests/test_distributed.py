@@ -22,7 +22,7 @@ TORCHRUN += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
 
 # With frozen batch norms and only the objectness loss, a mean over cells, a batch's gradient is a plain sum over its
 # images. Box and class losses are means over each rank's own matches.
-ADDITIVE = {"freeze": [24], "set": ["box=0", "cls=0"], "epochs": 1}
+ADDITIVE = {"freeze": [24], "set": ["box=0", "cls=0"], "epochs": 1, "precision": "fp32"}
 
 
 @pytest.fixture(scope="module")
@@ -113,7 +113,7 @@ def test_sigterm_ends_the_ranks_cleanly(tiny, tmp_path):
     with subprocess.Popen(
         command("train.py", *as_flags(options)), env=LOOPBACK, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
     ) as process:
-        assert any("0/999" in line for line in process.stdout)
+        assert any("1/1000" in line for line in process.stdout)
         process.terminate()
         _, errors = process.communicate(timeout=120)
     assert process.returncode == 130

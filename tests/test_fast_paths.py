@@ -13,6 +13,7 @@ from utils.hyp import Hyp
 from utils.loading.batches import Batch
 from utils.loss import ComputeLoss
 from utils.options.train import TrainOptions
+from utils.training.auto_recipe import AutoRecipe
 from utils.training.loop import Learner
 from utils.training.ranks import Ranks
 
@@ -27,7 +28,7 @@ def test_a_step_has_the_loss_and_gradients_of_the_whole_head_on_contiguous_tenso
     total, parts = ComputeLoss(plain)(plain(images.permute(0, 3, 1, 2).contiguous() / 255), targets)
     total.backward()
 
-    learner = Learner(model, model.hyp, TrainOptions(), Ranks(torch.device("cpu")))
+    learner = Learner(model, AutoRecipe(model.hyp, TrainOptions(), None, 1), Ranks(torch.device("cpu")), "fp32")
     learner.begin_epoch()
     torch.testing.assert_close(learner.backward(Batch(images, targets, []), last_of_update=True)[:3], parts)
     for fast, slow in zip(model.parameters(), plain.parameters(), strict=True):
@@ -35,7 +36,7 @@ def test_a_step_has_the_loss_and_gradients_of_the_whole_head_on_contiguous_tenso
 
 
 def test_the_benchmarks_baseline_does_the_same_work(tmp_path):
-    options = tiny_setup(tmp_path) | {"epochs": 1, "batch_size": 16}
+    options = tiny_setup(tmp_path) | {"epochs": 1, "batch_size": 16, "precision": "fp32"}
     environment = os.environ | {"PYTHONPATH": str(ROOT)}
     run_script("benchmarks/plain.py", "train", *as_flags(options), cwd=tmp_path, env=environment)
     (plain,), (fast,) = results(tmp_path / "runs/train/exp"), results(train_in(tmp_path / "fast", options))

@@ -62,7 +62,7 @@ def test_an_earlier_runs_checkpoint_is_not_taken_for_that_of_the_run_that_replac
     assert len(results(train.run(resume=stopped, epochs=2).folder)) == 2
 
 
-@pytest.mark.parametrize("changes", [{"optimizer": "SGD"}, {"optimizer": "AdamW", "freeze": [3], "val_period": 3}])
+@pytest.mark.parametrize("changes", [{}, {"optimizer": "SGD"}, {"optimizer": "AdamW", "freeze": [3], "val_period": 3}])
 def test_two_epochs_and_two_more_equal_four(tiny, tmp_path, changes):
     options = tiny | STATEFUL | changes
     folder = stopped_run(tmp_path / "broken", options, after=2)
@@ -97,12 +97,12 @@ def test_a_bare_resume_takes_the_latest_run_and_a_finished_run_can_be_extended(s
 
 
 def test_the_whole_first_command_may_be_repeated(tiny, stopped):
-    assert len(results(train.run(**tiny, hyp="hyp.scratch-low.yaml", resume=stopped).folder)) == 2
+    assert len(results(train.run(**tiny, hyp="hyp.auto.yaml", resume=stopped).folder)) == 2
 
 
 def test_the_loss_may_be_spelled_another_way(tiny, tmp_path):
     folder = stopped_run(tmp_path / "run", tiny | {"set": ["iou_type=alpha_eiou"]}, after=1)
-    with pytest.raises(UserError, match="alpha is 3"):
+    with pytest.raises(UserError, match="alpha was 3"):
         train.run(resume=folder, set=["iou_type=eiou"])
     assert len(results(train.run(resume=folder, set=["iou_type=eiou", "alpha=3"]).folder)) == 2
 
@@ -118,6 +118,7 @@ def test_an_edited_opt_yaml_is_applied(stopped):
         ({"imgsz": 96}, "--imgsz"),
         ({"optimizer": "Adam"}, "--optimizer"),
         ({"set": ["lr0=0.1"]}, "lr0"),
+        ({"set": ["scratch_lr=0.1"]}, "scratch_lr"),
         ({"hyp": "hyp.eiou.yaml"}, "iou_type"),
     ],
 )
@@ -155,7 +156,7 @@ def started(arguments, marker):
 @pytest.mark.skipif(os.name != "posix", reason="sends POSIX signals")
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_signals_end_the_run_cleanly(tiny, tmp_path, number):
-    process = started(as_flags(tiny | {"epochs": 1000, "project": tmp_path}), "0/999")
+    process = started(as_flags(tiny | {"epochs": 1000, "project": tmp_path}), "1/1000")
     process.send_signal(number)
     _, errors = process.communicate(timeout=60)
     assert process.returncode == 130

@@ -90,7 +90,7 @@ def test_a_large_dataset_is_decoded_once_where_the_disk_has_room(
 ):
     monkeypatch.setattr("utils.training.data.AUTOMATIC_CACHE_BYTES", 0)
     monkeypatch.setattr("shutil.disk_usage", lambda _: SimpleNamespace(free=free))
-    monkeypatch.setattr("utils.loading.store.read_image", reader := Mock(wraps=read_image))
+    monkeypatch.setattr("utils.datasets.split.read_image", reader := Mock(wraps=read_image))
     assert_same_run(plain, train_in(tmp_path / "run", tiny))
     files = [call.args[0] for call in reader.call_args_list]
     assert (len(files) == len(set(files))) == decodes_once
@@ -116,7 +116,7 @@ def test_options_that_change_the_result(tiny, plain, tmp_path, changes, column):
 
 
 def test_cos_lr(tiny, tmp_path):
-    folder = train_in(tmp_path / "run", tiny, cos_lr=True, epochs=3, noval=True, batch_size=16)
+    folder = train_in(tmp_path / "run", tiny, cos_lr=True, optimizer="SGD", epochs=3, noval=True, batch_size=16)
     assert results(folder)[2]["x/lr1"] == pytest.approx(0.02 * 0.01 * (1 - 0.75 * 0.99))
 
 
@@ -292,7 +292,9 @@ def test_unfinished_yolov5_checkpoints_fine_tune(tiny, shared, tmp_path, name):
         (["--upload_dataset"], "Weights & Biases"),
         (["--weights", ""], "--cfg yolov5n.yaml"),
         (["--set", "iou_type=eiuo"], "Did you mean 'eiou'"),
-        (["--hyp", "data/hyps/hyp.scratch-med.yaml"], "hyp/hyp.scratch-med.yaml"),
+        (["--adam"], "--optimizer Adam"),
+        (["--notest"], "--noval"),
+        (["--optimizer", "Muon", "--set", "lr0=0.01"], "delete these keys"),
     ],
 )
 def test_mistakes_on_the_command_line(tmp_path, arguments, message):
@@ -304,7 +306,10 @@ def test_evolve_resumes_and_writes_the_best_hyp(tiny, tmp_path):
     def search(name, *counts, **changes):
         for count in counts:
             best = train.run(
-                **tiny | {"epochs": 1, "batch_size": 16} | changes, evolve=count, project=tmp_path, name=name
+                **tiny | {"epochs": 1, "batch_size": 16, "optimizer": "SGD"} | changes,
+                evolve=count,
+                project=tmp_path,
+                name=name,
             )
         with (best.parent / "evolve.csv").open() as file:
             return best, list(csv.DictReader(file))

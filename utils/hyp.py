@@ -2,9 +2,9 @@
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Final, Literal, Self
 
-from pydantic import Field, NonNegativeFloat, PositiveFloat, field_validator
+from pydantic import Field, NonNegativeFloat, PositiveFloat, field_validator, model_validator
 
 from utils.errors import UserError, did_you_mean
 from utils.files import user_path
@@ -20,11 +20,22 @@ _SUCCESSORS = {  # of YOLOv5's hyp files that are not bundled
     **{f"hyp.{name}.yaml": _FINE_TUNING for name in ("finetune", "finetune_objects365", "VOC", "Objects365")},
 }
 
+AUTO: Final = "auto"
+V61: Final = "v6.1"
+RECIPE_KEYS = {  # that only this recipe reads
+    AUTO: ("pretrained_lr", "scratch_lr"),
+    V61: ("lr0", "lrf", "momentum", "weight_decay", "warmup_epochs", "warmup_momentum", "warmup_bias_lr"),
+}
+
 Fraction = Annotated[float, Field(ge=0, le=1)]
 
 
 class Hyp(LossSettings):
-    """Every hyp key with its default. hyp/hyp.scratch-low.yaml says what each one means."""
+    """Every hyp key with its default. hyp/hyp.auto.yaml and hyp.scratch-low.yaml say what each one means."""
+
+    recipe: Literal["auto", "v6.1"] | None = None  # a key of one recipe implies it; None leaves it to --optimizer
+    pretrained_lr: NonNegativeFloat | None = None  # None leaves it to the automatic recipe
+    scratch_lr: NonNegativeFloat | None = None
 
     lr0: NonNegativeFloat = 0.01
     lrf: NonNegativeFloat = 0.01
@@ -66,12 +77,29 @@ class Hyp(LossSettings):
 
     def updated(self, changes: Mapping[str, Any], source: str = "hyp") -> Self:
         """A validated copy. Naming `iou_type` resets the loss keys that are not named with it."""
-        kept = self.model_dump(exclude=set(loss_keys()) if "iou_type" in changes else None)
+        reset = loss_keys() if "iou_type" in changes else ()
+        kept = {key: value for key, value in self.as_dict().items() if key not in reset}
         return super().from_values(kept | dict(changes), source)
 
     def as_dict(self) -> dict[str, Any]:
-        """Plain values that load back to an equal Hyp."""
-        return self.model_dump()
+        """Plain values that load back to an equal Hyp. The keys of a recipe that it does not use are left out."""
+        return self.model_dump(
+            exclude={key for recipe, keys in RECIPE_KEYS.items() if recipe != self.recipe for key in keys}
+        )
+
+    def with_optimizer(self, optimizer: str | None) -> Self:
+        """With its recipe settled by `--optimizer`, or else as the automatic one."""
+        recipe = (self.recipe or AUTO) if optimizer is None else AUTO if optimizer == "Muon" else V61
+        if self.recipe == V61 and recipe == AUTO:
+            raise UserError(
+                f"--optimizer Muon belongs to the automatic recipe, but the hyp has v6.1's. {_advice_to_delete(V61)}"
+            )
+        if self.recipe == AUTO and recipe == V61:
+            raise UserError(
+                f"--optimizer {optimizer} belongs to v6.1's recipe, but the hyp has the automatic one. "
+                + _advice_to_delete(AUTO)
+            )
+        return self.updated({"recipe": recipe})
 
     @property
     def loss_name(self) -> str:
@@ -92,6 +120,21 @@ class Hyp(LossSettings):
         shown = {*changed, *base.reads, "obj_target"}
         keys = ", ".join(f"{key} {_shown(value)}" for key, value in self if key in shown)
         return f"{prefixes}{base.title} ({keys})"
+
+    @model_validator(mode="before")
+    @classmethod
+    def _imply_recipe(cls, values: dict[str, Any]) -> dict[str, Any]:
+        """A rate that was chosen for one optimizer must never reach another."""
+        recipe = values.get("recipe")
+        for owner, keys in RECIPE_KEYS.items():
+            if given := [key for key in keys if values.get(key) is not None]:
+                if recipe is not None and recipe != owner and recipe in list(RECIPE_KEYS):
+                    raise ValueError(
+                        f"the recipe is {recipe}, but only the recipe {owner} reads {', '.join(given)}. "
+                        f"Keep the keys of one recipe: {recipe} has {', '.join(RECIPE_KEYS[recipe])}"
+                    )
+                recipe = recipe or owner
+        return values | {"recipe": recipe}
 
     @field_validator("*", mode="before")
     @classmethod
@@ -123,7 +166,7 @@ class Hyp(LossSettings):
         return count or None
 
 
-def load_hyp(file: str | Path = "hyp.scratch-low.yaml", overrides: Sequence[str] = ()) -> Hyp:
+def load_hyp(file: str | Path = "hyp.auto.yaml", overrides: Sequence[str] = ()) -> Hyp:
     """The defaults, then what a file lists, then overrides of the form `key=value`. A bare name may be bundled."""
     path = _find_hyp(file)
     if not (values := read_yaml(path)):  # more likely unsaved than meant, and it would train with CIoU
@@ -157,6 +200,10 @@ def parse_loss(text: str, source: str) -> dict[str, Any]:
     """The hyp values in a name such as `eiou` or `eiou:alpha=2,box=0.1`: the reverse of `Hyp.loss_name`."""
     name, _, overrides = text.partition(":")
     return {"iou_type": name} | parse_overrides(overrides.split(",") if overrides else [], source)
+
+
+def _advice_to_delete(recipe: str) -> str:
+    return f"Leave out --optimizer, or delete these keys from the hyp: recipe, {', '.join(RECIPE_KEYS[recipe])}"
 
 
 def _shown(value: float | str) -> str:

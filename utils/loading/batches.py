@@ -4,12 +4,13 @@ A sample's randomness comes from the seed, the epoch and its position in the epo
 the number of workers or ranks, and a resumed run needs no saved generator.
 """
 
-import itertools
 import os
 import signal
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from contextlib import closing
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import cv2
@@ -22,6 +23,7 @@ from utils.boxes import box_scale, round_up, xyxy2xywh
 from utils.datasets.split import Split
 from utils.errors import UserError
 from utils.loading.augment import Augmenter
+from utils.media.background import run_ahead
 
 
 class Batch(NamedTuple):
@@ -39,6 +41,7 @@ class BatchPlan:
     size: tuple[int, int]  # at which samples are composed
     output_size: tuple[int, int]
     mosaic: bool
+    zoom: float = 1  # the share of the hyp's `scale` that applies
 
 
 @dataclass(frozen=True)
@@ -55,7 +58,9 @@ class Planner:
     rank: int = 0
     world: int = 1
 
-    def plan(self, epoch: int, *, mosaic: bool = True, image_weights: np.ndarray | None = None) -> list[BatchPlan]:
+    def plan(
+        self, epoch: int, *, mosaic: bool = True, zoom: float = 1, image_weights: np.ndarray | None = None
+    ) -> list[BatchPlan]:
         rng, count = _generator(self.seed, epoch), len(self.split)
         order = rng.permutation(count) if image_weights is None else rng.choice(count, count, p=image_weights)
         # A last batch that would leave a rank empty-handed joins the one before.
@@ -70,7 +75,7 @@ class Planner:
             size = self._smallest_canvas(order[positions]) if self.rect else (self.imgsz, self.imgsz)
             output = self._rescaled(size, rng.uniform(0.5, 1.5)) if self.multi_scale else size
             ours = positions[self.rank :: self.world]
-            plans.append(BatchPlan(self.seed, epoch, ours, order[ours], size, output, mosaic and not self.rect))
+            plans.append(BatchPlan(self.seed, epoch, ours, order[ours], size, output, mosaic and not self.rect, zoom))
         return plans
 
     def _smallest_canvas(self, indices: np.ndarray) -> tuple[int, int]:
@@ -94,6 +99,7 @@ def weigh_images(split: Split, class_maps: np.ndarray) -> np.ndarray:
 
 def make_batch(augment: Augmenter, plan: BatchPlan, map_samples: Callable[..., Iterator[Any]] = map) -> Batch:
     images = np.empty((len(plan.indices), *plan.output_size, 3), np.uint8)
+    augment = replace(augment, hyp=augment.hyp.model_copy(update={"scale": augment.hyp.scale * plan.zoom}))
 
     def make_sample(slot: int) -> np.ndarray:
         rng = _generator(plan.seed, plan.epoch, int(plan.positions[slot]))
@@ -112,14 +118,10 @@ class ThreadLoader:
         self.augment, self.workers, self.ahead = augment, workers, ahead
 
     def __call__(self, plans: list[BatchPlan]) -> Iterator[Batch]:
-        with ThreadPoolExecutor(max(self.workers, 1)) as samples, ThreadPoolExecutor(1) as batches:
-            if not self.ahead:
-                yield from (make_batch(self.augment, plan, samples.map) for plan in plans)
-                return
-            started = (batches.submit(make_batch, self.augment, plan, samples.map) for plan in plans)
-            for batch, _ in itertools.pairwise(itertools.chain(started, [None])):
-                assert batch is not None
-                yield batch.result()
+        with ThreadPoolExecutor(max(self.workers, 1)) as samples:
+            jobs = (partial(make_batch, self.augment, plan, samples.map) for plan in plans)
+            with closing(run_ahead(jobs, threads=1, depth=int(self.ahead))) as batches:
+                yield from batches
 
 
 class ProcessLoader:

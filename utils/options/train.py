@@ -23,8 +23,8 @@ class RunSettings(Options):
     """Model YAML; by default the architecture inside the weights"""
     data: Text = "coco128.yaml"
     """Dataset YAML"""
-    hyp: Text = "hyp.scratch-low.yaml"
-    """Hyperparameter YAML, which also picks the box loss"""
+    hyp: Text = "hyp.auto.yaml"
+    """Hyperparameter YAML, which picks the box loss; hyp.scratch-low.yaml has v6.1's recipe"""
     set: Annotated[list[str], OneOrMore, Flag(metavar="KEY=VALUE")] = Field(
         default=[],
         description="Override hyp keys, as in --set iou_type=eiou alpha=2. "
@@ -40,8 +40,8 @@ class RunSettings(Options):
     """Batch images of like proportions on the smallest canvas, without mosaic"""
     multi_scale: bool = False
     """Vary each batch's size between half and one and a half times --imgsz"""
-    close_mosaic: NonNegativeInt = 0
-    """Train the last N epochs without mosaic, mixup and copy-paste"""
+    close_mosaic: NonNegativeInt | None = None
+    """Train the last N epochs without mosaic, mixup and copy-paste; by default a quarter, or none in v6.1's recipe"""
     image_weights: bool = False
     """Draw images more often where their classes are rare or score badly"""
     single_cls: bool = False
@@ -50,8 +50,10 @@ class RunSettings(Options):
     """Label smoothing; by default the hyp's"""
     label_noise: Annotated[float, Field(ge=0, lt=1)] = 0
     """Shift and scale each training box, once and in memory, by up to this share of its size"""
-    optimizer: Literal["SGD", "Adam", "AdamW"] = "SGD"
-    """The optimizer"""
+    optimizer: Literal["Muon", "SGD", "Adam", "AdamW"] | None = None
+    """Muon is the automatic recipe's, and the others choose v6.1's recipe; by default the hyp decides"""
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
+    """In which the layers train; auto is bf16 where the hardware has it, and else fp16 on a GPU and fp32 on a CPU"""
     cos_lr: bool = False
     """Lower the learning rate along a half cosine instead of a line"""
     freeze: Annotated[list[NonNegativeInt], OneOrMore] = [0]
@@ -124,6 +126,9 @@ class TrainOptions(RunSettings):
 
     not_offered: ClassVar[Mapping[str, str]] = {
         "quad": "use a larger --imgsz or --multi-scale",
+        "adam": "use --optimizer Adam",
+        "notest": "use --noval",
+        "linear_lr": "the linear schedule is the default, and --cos-lr changes it",
         "bucket": "copy the run folder with your storage's own tools",
         "local_rank": "start several processes with torchrun, which sets LOCAL_RANK",
         **dict.fromkeys(

@@ -1,7 +1,6 @@
 """The plots of a training run: its results by epoch, and its labels."""
 
-import csv
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -27,15 +26,13 @@ MOST_NAMED_BARS = 30
 MOST_OUTLINES = 500
 
 
-def plot_results(results_csv: Path, png: Path) -> None:
-    """One panel for each loss and metric. Empty cells, from epochs without validation, are passed over."""
+def plot_results(rows: Sequence[Mapping[str, float]], note: str, png: Path) -> None:
+    """One panel for each loss and metric. Epochs without validation have no point."""
     from matplotlib.ticker import MaxNLocator
 
-    with results_csv.open(encoding="utf-8", newline="") as file:
-        rows = list(csv.DictReader(file))
     figure, panels = new_figure((16, 5.6), 2, len(RESULT_PANELS) // 2, margins=(0.75, 0.55, 0.2, 0.4), gaps=(0.4, 0.3))
     for axes, column in zip(panels, RESULT_PANELS, strict=True):
-        points = np.array([(row["epoch"], row[column]) for row in rows if row.get(column)], float).reshape(-1, 2)
+        points = np.array([(row["epoch"] + 1, row[column]) for row in rows if column in row], float).reshape(-1, 2)
         axes.plot(*points.T, color=ACCENT, marker="o" if len(points) <= MOST_MARKED_EPOCHS else "", markersize=3)
         axes.set_title(column, color=INK, fontsize=10, loc="left", y=1)
         axes.xaxis.set_major_locator(MaxNLocator(4, integer=True, min_n_ticks=1))
@@ -43,7 +40,7 @@ def plot_results(results_csv: Path, png: Path) -> None:
         axes.ticklabel_format(axis="y", useOffset=False, style="plain")
         if not points[:, 1].any():  # or the axis would reach below zero
             axes.set_ylim(-0.02, 1)
-    figure.supxlabel("Epoch", color=INK, fontsize=10)
+    figure.supxlabel(f"Epoch. Note: {note}" if note else "Epoch", color=INK, fontsize=10)
     save_figure(figure, png)
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from utils.assign import ASSIGNERS, register_assigner
 from utils.errors import UserError
-from utils.hyp import Hyp, parse_loss, parse_overrides
+from utils.hyp import V61, Hyp, parse_loss, parse_overrides
 from utils.metrics import BASES, loss_keys, register_loss
 from utils.options.compare import CompareOptions
 from utils.study.probes import Probe, probe_loss
@@ -48,7 +48,7 @@ def resolve_arms(options: CompareOptions) -> list[Arm]:
     shared = options.model_copy(update={"set": others})
     file_names = Counter(Path(text).name for text in options.losses)
 
-    arms: list[Arm] = []
+    named: list[Arm] = []
     for text in options.losses:
         if Path(text).suffix.lower() in (".yaml", ".yml"):
             label = Path(text).name if file_names[Path(text).name] == 1 else text
@@ -56,6 +56,15 @@ def resolve_arms(options: CompareOptions) -> list[Arm]:
         else:
             source = f"--losses {text}"
             arm = Arm(text, resolve_hyp(shared).updated(common_loss_keys | parse_loss(text, source), source))
+        named.append(arm)
+
+    # In `ciou ciou:lr0=0.02`, only the rate is meant to differ. So an arm that names no recipe follows the others.
+    shared_recipe = V61 if any(arm.hyp.recipe == V61 for arm in named) else None
+    arms: list[Arm] = []
+    for one in named:
+        arm = Arm(
+            one.label, one.hyp.updated({"recipe": one.hyp.recipe or shared_recipe}).with_optimizer(options.optimizer)
+        )
         if twin := next((other for other in arms if other.settings == arm.settings), None):
             raise UserError(f"--losses: {twin.label} and {arm.label} are the same arm. Leave one out")
         arms.append(arm)

@@ -10,6 +10,7 @@ from utils.options.compare import CompareOptions
 from utils.study.analysis import Context, ScoreTable
 from utils.study.arms import LOSS, Arm
 from utils.study.verdict import join_words
+from utils.training.setup import recipe_class
 from utils.wording import counted
 
 _PAIRING_KEYS = {
@@ -30,12 +31,18 @@ def describe(options: CompareOptions, dataset: Dataset, arms: Sequence[Arm], not
         "Dataset": f"{options.data}: {sizes} images; {counted(len(dataset.names), 'class')}",
         "Model": f"{options.cfg}, {start}" if options.cfg else options.weights,
         "Training": f"{counted(options.epochs, 'epoch')} at {options.imgsz} px, batch {options.batch_size}, "
-        f"{options.optimizer}" + (f", label noise {options.label_noise:g}" if options.label_noise else ""),
+        f"{_recipes(options, arms)}, {options.precision}"
+        + (f", label noise {options.label_noise:g}" if options.label_noise else ""),
         "Runs": f"{len(arms)} arms with {counted(options.seeds, 'seed')} each",
     }
     title = f"Box losses on {'/'.join(dataset.description.parts[-2:])}"
     overlaps = [f"{name}: {OVERLAP_NOTE}" for name, split in dataset.splits.items() if split.overlaps_train]
     return Context(title, settings, arm_descriptions(arms), overlaps + notes, options.command_line())
+
+
+def _recipes(options: CompareOptions, arms: Sequence[Arm]) -> str:
+    optimizers = {arm.hyp.recipe: options.optimizer or recipe_class(arm.hyp).default_optimizer for arm in arms}
+    return join_words([f"recipe {recipe} ({optimizer})" for recipe, optimizer in optimizers.items()])
 
 
 def arm_descriptions(arms: Sequence[Arm]) -> list[str]:

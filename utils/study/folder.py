@@ -20,7 +20,7 @@ from pydantic import BaseModel, Field, ValidationError, model_validator
 from utils.changes import describe_changes
 from utils.errors import UserError
 from utils.files import RUN_MARKER, exclusively, remove_partial_files, replacing
-from utils.hyp import Hyp
+from utils.hyp import V61, Hyp
 from utils.metrics import BASES
 from utils.study.arms import Arm
 from utils.study.conditions import Conditions
@@ -31,6 +31,7 @@ from utils.training.folder import RunFolder
 Stored = TypeVar("Stored", bound=BaseModel)
 
 _RECORD = "study.json"
+_ADDED_IN_FORMAT_2 = {"assigner": "yolov5", "recipe": V61, "pretrained_lr": None, "scratch_lr": None}
 _ELSEWHERE = "start a new study with another --name"
 
 
@@ -60,7 +61,7 @@ class StudyRecord(BaseModel):
 def _arm_of_format_1(arm: Any) -> Any:
     match arm:
         case {"recipe": {"loss source": source, **settings}}:
-            return arm | {"settings": settings | {"assigner": "yolov5"}, "source": source}
+            return arm | {"settings": settings | _ADDED_IN_FORMAT_2, "source": source}
     return arm
 
 
@@ -127,6 +128,7 @@ def plan_runs(folder: Path, conditions: Conditions, model_probe: Probe, arms: Se
     """Start a study in `folder`, or add `arms` to the one that is there."""
     record = stored_study(folder) or StudyRecord(conditions=conditions)
     record.model_probe = record.model_probe or model_probe
+    record.conditions.settings.setdefault("precision", conditions.settings["precision"])  # format 1 stored none
     changes = conditions.changes_since(record.conditions) + _arm_changes(record, arms)
     if not changes and not same(record.model_probe, model_probe):
         changes.append("the code of the model changed: it computes other values from the same weights")

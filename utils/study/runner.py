@@ -39,7 +39,9 @@ class Runner:
         splits, divergence = {}, None
         with silence():
             try:
-                result = train(self._train_options(run, device), self.data, on_epoch, run.hyp)
+                result = train(
+                    self._train_options(run, device), self.data, on_epoch, run.hyp, map_only=self.options.noplots
+                )
                 splits["val"], history = _split_scores(result.last), result.history
             except Diverged as error:
                 divergence, history = str(error), error.history

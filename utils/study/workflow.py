@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from models.yolo import Model
+from utils.checkpoints.format import Checkpoint
 from utils.checkpoints.loading import load_checkpoint
 from utils.console import say, warn
 from utils.datasets.split import Dataset
@@ -29,7 +30,7 @@ from utils.study.scores import VERDICT_SPLIT
 from utils.study.tracker import Tracker
 from utils.study.workers import run_on_devices
 from utils.training.data import TrainingData
-from utils.training.setup import fitting_imgsz, freeze_layers, starting_model
+from utils.training.setup import continuing, fitting_imgsz, freeze_layers, starting_model
 from utils.wording import counted
 
 
@@ -45,12 +46,14 @@ def compare(options: CompareOptions) -> StudyResult:
         raise UserError("A study starts its own processes. Run it without torchrun, with a list such as --device 0,1")
     folder = options.project / options.name
     stored = stored_study(folder)
-    arms = resolve_arms(options)
     devices = select_devices(options.device)
+    options = continuing(options, stored.conditions.settings if stored else None, devices[0])
+    arms = resolve_arms(options)
     data = TrainingData.load(options, optional_splits=["test"])
-    model = _try_model(options, arms[0], data.dataset.names)
+    start = load_checkpoint(options.weights) if options.weights else None
+    model = _try_model(options, arms[0], data.dataset.names, start)
     options = options.model_copy(update={"imgsz": fitting_imgsz(options.imgsz, model)})
-    notes = design_notes(options, arms, load_checkpoint(options.weights) if options.weights else None)
+    notes = design_notes(options, arms, start)
     conditions = Conditions.of(options, data.dataset)
     if stored and stored.conditions != conditions and data.dataset.whole_train is not None:
         with_overlap = Conditions.of(options, data.with_overlap().dataset)
@@ -76,10 +79,12 @@ def compare(options: CompareOptions) -> StudyResult:
     return StudyResult(folder, findings)
 
 
-def _try_model(options: CompareOptions, baseline: Arm, names: list[str]) -> Model:
+def _try_model(options: CompareOptions, baseline: Arm, names: list[str], start: Checkpoint | None) -> Model:
     """Build the model once, with its messages: the runs print none, and a refused study should leave no folder."""
     with torch.random.fork_rng([]):
-        model = starting_model(options, baseline.hyp.updated({"anchors": 0}), names)  # the same for any baseline
+        model, _ = starting_model(
+            options, baseline.hyp.updated({"anchors": 0}), names, start
+        )  # the same for any baseline
     freeze_layers(model, options.freeze)
     return model
 

@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 
-from models.yolo import Detect
+from models.heads import Head
 from utils.datasets.split import Split
 
 GOOD_COVERAGE = 0.98
@@ -18,7 +18,7 @@ def label_sizes(split: Split, imgsz: int) -> np.ndarray:
     return sizes[split.ordinary].astype(np.float32)
 
 
-def anchor_pixels(head: Detect) -> np.ndarray:
+def anchor_pixels(head: Head) -> np.ndarray:
     """(levels x anchors, 2)."""
     return (head.anchors.cpu() * head.stride.cpu().view(-1, 1, 1)).flatten(0, 1).numpy()
 
@@ -28,12 +28,12 @@ def coverage(sizes: np.ndarray, anchors: np.ndarray, anchor_t: float) -> float:
     return float((_best_fit(sizes, anchors) > 1 / anchor_t).mean())
 
 
-def adapt_anchors(head: Detect, sizes: np.ndarray, anchor_t: float, seed: int) -> str:
+def adapt_anchors(head: Head, sizes: np.ndarray, anchor_t: float, seed: int, enough: float = GOOD_COVERAGE) -> str:
     """Replace the head's anchors where they cover too few objects and new ones cover more. Says what was done."""
     rng = np.random.default_rng(seed)
     jittered = sizes * rng.uniform(0.9, 1.1, (len(sizes), 1)).astype(np.float32)
     before = 0 if head.anchors_are_placeholders else coverage(jittered, anchor_pixels(head), anchor_t)
-    if before > GOOD_COVERAGE:
+    if before > enough:
         return f"Anchors: kept; they match {before:.1%} of the objects"
     anchors = fit_anchors(sizes, head.nl * head.na, anchor_t, rng)
     after = coverage(jittered, anchors, anchor_t)

@@ -15,6 +15,7 @@ from optuna.trial import Trial, TrialState
 from utils.changes import describe_changes
 from utils.console import say, silence
 from utils.datasets.split import OVERLAP_NOTE
+from utils.devices import select_device
 from utils.errors import UserError
 from utils.files import RUN_MARKER, exclusively, replacing
 from utils.hyp import Hyp
@@ -24,7 +25,7 @@ from utils.options.train import AUTOMATIC_BATCH, LATEST_RUN, TrainOptions
 from utils.training.data import TrainingData
 from utils.training.folder import RunFolder
 from utils.training.loop import Diverged
-from utils.training.setup import resolve_hyp
+from utils.training.setup import continuing, resolve_hyp
 from utils.training.workflow import train
 from utils.wording import listed
 from utils.yaml_file import read_yaml, write_yaml
@@ -32,6 +33,8 @@ from utils.yaml_file import read_yaml, write_yaml
 # Low, high, and whether to search the logarithm. Keys that encode knowledge of the data, such as flips, stay as given.
 RANGES = {
     "alpha": (0.5, 4, True),
+    "pretrained_lr": (3e-5, 4e-3, True),
+    "scratch_lr": (3e-4, 1e-2, True),
     "lr0": (1e-4, 1e-1, True),
     "lrf": (0.01, 1, True),
     "momentum": (0.6, 0.98, False),
@@ -64,7 +67,7 @@ def evolve(options: TrainOptions) -> Path:
     if options.resume not in ("", LATEST_RUN):
         raise UserError("--evolve continues the search that --project and --name lead to. Leave out --resume")
     options = options.model_copy(update={"resume": ""})  # a search that is there is always continued
-    start, data = resolve_hyp(options), TrainingData.load(options)
+    given, data = resolve_hyp(options), TrainingData.load(options)
     folder = (options.project if "project" in options.model_fields_set else Path("runs/evolve")) / options.name
     folder.mkdir(parents=True, exist_ok=True)
     (folder / RUN_MARKER).touch()
@@ -73,6 +76,8 @@ def evolve(options: TrainOptions) -> Path:
     try:
         with exclusively(folder):
             study = _open_study(folder)
+            options = continuing(options, study.user_attrs.get("settings"), select_device(options.device))
+            start = given.with_optimizer(options.optimizer)
             data = _check_settings(study, folder, options, start, data)
             bases = _searched_bases(study)
             if data.dataset.splits["val"].overlaps_train:
@@ -157,14 +162,16 @@ def _next_trial(study: optuna.Study, start: Hyp, bases: list[str], seed: int) ->
     """The first is the given hyp, so that the search can only improve on it."""
     done = len(_complete(study))
     study.sampler = optuna.samplers.TPESampler(seed=(seed + done) % 2**32)  # a stopped search goes on as it would have
+    given = start.as_dict()  # without the keys of the other recipe. The first trial leaves open rates to the recipe
+    ranges = {key: limits for key, limits in RANGES.items() if key in given and (done or given[key] is not None)}
     if not done:
-        nearest = {key: min(max(getattr(start, key), low), high) for key, (low, high, _) in RANGES.items()}
+        nearest = {key: min(max(given[key], low), high) for key, (low, high, _) in ranges.items()}
         study.enqueue_trial(nearest | {"iou_type": start.base, "focal": start.iou_gamma > 0})
     trial = study.ask()
     base = trial.suggest_categorical("iou_type", bases)
     values = _unsearched_loss_keys(start, base)
     values["iou_type"] = "focal_" + base if trial.suggest_categorical("focal", [False, True]) else base
-    for key, (low, high, log) in RANGES.items():
+    for key, (low, high, log) in ranges.items():
         if key != "alpha" or BASES[base].takes(key):
             values[key] = float(f"{trial.suggest_float(key, low, high, log=log):.3g}")
     return trial, start.updated(values) if done else start
@@ -187,7 +194,7 @@ def _fitness(trial: Trial, hyp: Hyp, options: TrainOptions, data: TrainingData) 
         changes |= dict.fromkeys(("noval", "nosave", "noplots"), True)
         metrics = None
         with suppress(Diverged):
-            metrics = train(options.model_copy(update=changes), data, hyp=hyp).last
+            metrics = train(options.model_copy(update=changes), data, hyp=hyp, map_only=True).last
         if batch_size == AUTOMATIC_BATCH:
             trial.study.set_user_attr("batch_size", read_yaml(RunFolder(Path(scratch, "trial")).options)["batch_size"])
     if not metrics:

@@ -1,6 +1,7 @@
 """A run's folder: its settings, checkpoints, results and pictures."""
 
-from collections.abc import Iterable, Iterator
+import re
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,11 +11,12 @@ import numpy as np
 
 from models.yolo import Model
 from utils.boxes import box_scale, xywh2xyxy, xyxy2xywh
-from utils.checkpoints.format import Checkpoint, as_stored
+from utils.checkpoints.format import Checkpoint, as_stored, save_checkpoint
+from utils.console import warn
 from utils.datasets.split import Split
-from utils.errors import require_extra
+from utils.errors import UserError, require_extra
 from utils.evaluation.outputs import PICTURES
-from utils.files import exclusively, remove_partial_files, replacing
+from utils.files import FileInUse, exclusively, remove_partial_files, replacing, when_free
 from utils.hyp import Hyp
 from utils.loading.batches import Batch
 from utils.options.train import TrainOptions
@@ -24,7 +26,7 @@ from utils.reports.training_plots import plot_labels
 from utils.yaml_file import write_yaml
 
 DRAWN_BATCHES = 3
-PLACES = {"weights", "cfg", "data", "hyp", "project", "name"}  # options that tell of the user's disk
+PATH_OPTIONS = {"weights", "cfg", "data", "hyp", "project", "name"}  # options that hold paths
 _RESULTS = "results.csv", "results.png", "metrics.json", "labels.jpg", "train_batch?.jpg", "events.out.tfevents.*"
 
 
@@ -42,7 +44,7 @@ class RunFolder:
 
     @property
     def superseded(self) -> Path:
-        """Exists while last.pt is that of an earlier run in this folder."""
+        """Exists while the checkpoints are those of an earlier run in this folder."""
         return self.last.with_name(".superseded")
 
     @property
@@ -67,11 +69,40 @@ class RunFolder:
 
     def clear_results(self) -> None:
         """An earlier run's weights stay until new ones replace them: this run may have started from them."""
-        if self.last.exists():
+        if self._checkpoints():
             self.superseded.touch()
         for pattern in *_RESULTS, *PICTURES:
             for file in self.path.glob(pattern):
-                file.unlink()
+                with optional_file():
+                    when_free(file, file.unlink)
+
+    def save_checkpoints(self, checkpoints: Mapping[Path, Checkpoint], *, is_final: bool) -> list[Path]:
+        """Save in this order, and return what was saved. The first save deletes an earlier run's checkpoints.
+
+        A file that another program holds ends the call, as the next epoch tries again. After the final epoch, its
+        checkpoint goes beside it.
+        """
+        saved = []
+        for path, checkpoint in checkpoints.items():
+            try:
+                save_checkpoint(checkpoint, path)
+                saved.append(path)
+            except FileInUse as error:
+                if not is_final:
+                    warn(f"{error}. It will be saved after the next epoch")
+                    break
+                save_checkpoint(checkpoint, beside := path.with_stem(f"{path.stem}-new"))
+                warn(f"{error}, so it is out of date. Replace it with {beside}")
+        if saved and self.superseded.exists():
+            with optional_file():
+                for file in self._checkpoints() - {*saved}:
+                    when_free(file, file.unlink)
+            if self.last in saved or not self.last.exists():
+                self.superseded.unlink()
+        return saved
+
+    def _checkpoints(self) -> set[Path]:
+        return {file for file in self.last.parent.iterdir() if re.fullmatch(r"(best|last|epoch\d+)\.pt", file.name)}
 
     def save_settings(self, options: TrainOptions, hyp: Hyp) -> None:
         for path, values in (self.hyp, hyp.as_dict()), (self.options, options.as_dict()):
@@ -101,8 +132,17 @@ class RunFolder:
         return SummaryWriter(str(self.path), purge_step=first_epoch)
 
 
-def ema_checkpoint(average: Model, hyp: Hyp, options: TrainOptions) -> Checkpoint:
-    """What best.pt holds, and what is validated: the average."""
+@contextmanager
+def optional_file() -> Iterator[None]:
+    """For writing a table or a picture, which is never worth ending a run."""
+    try:
+        yield
+    except (OSError, UserError) as error:
+        warn(f"a report could not be written: {error}")
+
+
+def ema_checkpoint(average: Model, hyp: Hyp, options: TrainOptions, pixel_scale: float | None) -> Checkpoint:
+    """What best.pt holds, and what is validated."""
     weights = {key: as_stored(tensor).to("cpu", copy=True).contiguous() for key, tensor in average.state_dict().items()}
-    settings = {name: value for name, value in options.as_dict().items() if name not in PLACES}
-    return Checkpoint(average.yaml, list(average.names), weights, hyp.as_dict(), settings)
+    settings = {name: value for name, value in options.as_dict().items() if name not in PATH_OPTIONS}
+    return Checkpoint(average.yaml, list(average.names), weights, hyp.as_dict(), settings, pixel_scale=pixel_scale)

@@ -6,7 +6,6 @@ from pathlib import Path
 
 from utils.evaluation.validation import Validation
 from utils.files import replacing
-from utils.training.loop import EpochSummary
 
 LOSS_PARTS = "box_loss", "obj_loss", "cls_loss"
 METRICS = {"precision": "precision", "recall": "recall", "map50": "mAP_0.5", "map": "mAP_0.5:0.95", "map75": "mAP_0.75"}
@@ -30,11 +29,19 @@ _SHOWN = {
 HEADER = "".join(f"{title:>10}" for title in ("Epoch", *_SHOWN))
 
 
+@dataclass(frozen=True)
+class EpochSummary:
+    losses: list[float]  # box, obj, cls: means over the batches
+    iou: float  # mean plain IoU of the matched boxes, which unlike the box loss compares across loss types
+    rates: list[float]
+
+
 @dataclass
 class History:
     rows: list[dict[str, float]] = field(default_factory=list)  # one for each finished epoch
     best_epoch: int = -1
     class_maps: list[float] = field(default_factory=list)  # of the latest validation
+    start_map: float | None = None  # mAP50-95 of the starting weights, where they have the dataset's classes
 
     def add(self, summary: EpochSummary, validation: Validation | None) -> None:
         row = {"epoch": len(self.rows), "train/iou": summary.iou}
@@ -54,6 +61,12 @@ class History:
     def latest_is_best(self) -> bool:
         return self.best_epoch == len(self.rows) - 1
 
+    @property
+    def maps(self) -> dict[int, float]:
+        """mAP50-95 by the count of finished epochs, for those that were validated."""
+        column = f"metrics/{METRICS['map']}"
+        return {count: row[column] for count, row in enumerate(self.rows, 1) if column in row}
+
     def is_stale(self, patience: int) -> bool:
         """Whether the latest epoch was validated, `patience` or more epochs after the best."""
         validated = bool(self.rows) and "fitness" in self.rows[-1]
@@ -62,7 +75,7 @@ class History:
     def latest_line(self, epochs: int) -> str:
         """The latest epoch, in the columns of HEADER."""
         values = [f"{self.rows[-1][column]:.4f}" for column in _SHOWN.values() if column in self.rows[-1]]
-        return "".join(f"{cell:>10}" for cell in (f"{len(self.rows) - 1}/{epochs - 1}", *values))
+        return "".join(f"{cell:>10}" for cell in (f"{len(self.rows)}/{epochs}", *values))
 
     def write_csv(self, path: Path) -> None:
         with replacing(path) as partial, partial.open("w", newline="") as file:

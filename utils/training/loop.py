@@ -1,8 +1,7 @@
 """Everything that learning changes, and one epoch of it."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from contextlib import nullcontext
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -12,13 +11,15 @@ from torch.nn.parallel import DistributedDataParallel
 from models.yolo import Model
 from utils.checkpoints.format import as_stored
 from utils.console import progress
+from utils.devices import memory_format
 from utils.errors import UserError
-from utils.hyp import Hyp
 from utils.loading.batches import Batch
 from utils.loss import ComputeLoss
-from utils.options.train import RunSettings
-from utils.training.optimizer import ModelEMA, Schedule, build_optimizer
+from utils.training.ema import ModelEMA
+from utils.training.history import EpochSummary, History
+from utils.training.precision import DTYPES, autocast
 from utils.training.ranks import Ranks
+from utils.training.recipe import Recipe
 
 MAX_GRADIENT_NORM = 10
 GPU_READBACK_STEPS = 25  # reading the losses makes the host wait for the device
@@ -28,17 +29,23 @@ MAX_BAD_STEPS = 5  # in a row; float16 may overflow now and then, and its scaler
 class Diverged(UserError):  # noqa: N818
     """The loss or the weights are no longer finite."""
 
+    history: History  # the epochs before it
+
 
 class Learner:
-    def __init__(self, model: Model, hyp: Hyp, options: RunSettings, ranks: Ranks) -> None:
-        self.ranks, device = ranks, ranks.device
-        self.model = model.to(device).to(memory_format=torch.channels_last)
+    """`precision` is a key of `DTYPES`. `new_parameters` names those that the starting weights did not fill."""
+
+    def __init__(
+        self, model: Model, recipe: Recipe, ranks: Ranks, precision: str, new_parameters: Collection[str] = ()
+    ) -> None:
+        self.recipe, self.ranks, self.precision, self.new_parameters = recipe, ranks, precision, sorted(new_parameters)
+        options, device = recipe.options, ranks.device
+        self.model = model.to(device).to(memory_format=memory_format(device))
         model.head.to(memory_format=torch.contiguous_format)  # as its gradients are, or DDP warns of their strides
-        self.average = ModelEMA(model)
+        self.average = ModelEMA(model, recipe.ema_decay)
         self.loss = ComputeLoss(model)
-        self.optimizer = build_optimizer(model, options.optimizer, hyp)
-        self.precision = compute_precision(device)
-        self.scaler = torch.amp.GradScaler(device.type, enabled=self.precision == torch.float16)
+        self.optimizer = recipe.build_optimizer(model, new_parameters, DTYPES[precision])
+        self.scaler = torch.amp.GradScaler(device.type, enabled=precision == "fp16")
         if options.sync_bn and ranks.world > 1:
             nn.SyncBatchNorm.convert_sync_batchnorm(model)
         if options.compile:
@@ -57,11 +64,13 @@ class Learner:
     def backward(self, batch: Batch, *, last_of_update: bool) -> Tensor:
         """Add this batch's gradients. Returns, still on the device: box, obj and cls loss, IoU sum, matches."""
         device = self.ranks.device
-        images = batch.images.to(device, non_blocking=True).permute(0, 3, 1, 2) / 255
+        images = batch.images.to(device, non_blocking=True).permute(0, 3, 1, 2)
+        images = images.to(DTYPES[self.precision], memory_format=memory_format(device)).div_(255)
         unshared = isinstance(self.network, DistributedDataParallel) and not last_of_update
         with self.network.no_sync() if unshared else nullcontext():  # type: ignore[operator]
-            with torch.autocast(device.type, self.precision) if device.type == "cuda" else nullcontext():
-                total, parts = self.loss(self.network(images, lazy=True), batch.targets)
+            with autocast(device, self.precision):
+                levels = self.network(images, lazy=True)
+            total, parts = self.loss(levels, batch.targets)
             self.scaler.scale(total * self.ranks.world).backward()  # DDP averages what one process would sum
         return torch.cat([parts, self.loss.matched_iou])
 
@@ -92,29 +101,16 @@ class Learner:
         }
 
 
-@dataclass(frozen=True)
-class EpochSummary:
-    losses: list[float]  # box, obj, cls: means over the batches
-    iou: float  # mean plain IoU of the matched boxes, which unlike the box loss compares across loss types
-    rates: list[float]
-
-
-def compute_precision(device: torch.device) -> torch.dtype:
-    if device.type != "cuda":
-        return torch.float32
-    return torch.bfloat16 if torch.cuda.get_device_capability(device) >= (8, 0) else torch.float16
-
-
-def train_epoch(learner: Learner, batches: Iterable[Batch], schedule: Schedule, epoch: int) -> EpochSummary:
-    ranks, steps = learner.ranks, schedule.steps_per_epoch
+def train_epoch(learner: Learner, batches: Iterable[Batch], epoch: int) -> EpochSummary:
+    ranks, recipe, steps = learner.ranks, learner.recipe, learner.recipe.steps_per_epoch
     readback_steps = 1 if ranks.device.type == "cpu" else GPU_READBACK_STEPS
-    tally, accumulated = _Tally(epoch), 0
+    tally, accumulated = _Tally(epoch, recipe.rate_keys), 0
     learner.begin_epoch()
-    with progress(batches, f"Epoch {epoch}/{schedule.epochs - 1}", total=steps) as bar:
+    with progress(batches, f"Epoch {epoch + 1}/{recipe.options.epochs}", total=steps) as bar:
         for step, batch in enumerate(bar):
             accumulated += 1
             # The epoch's last batch always updates, so that a checkpoint has no gradients in flight.
-            updates = accumulated >= schedule.apply(learner.optimizer, epoch, step) or step + 1 == steps
+            updates = accumulated >= recipe.apply(learner.optimizer, epoch, step) or step + 1 == steps
             tally.add(learner.backward(batch, last_of_update=updates), batch.files)
             if updates:
                 learner.update()
@@ -129,14 +125,14 @@ def train_epoch(learner: Learner, batches: Iterable[Batch], schedule: Schedule, 
     if not all(as_stored(tensor).isfinite().all() for tensor in learner.average.model.state_dict().values()):
         raise tally.divergence()
     *losses, iou = _means(ranks.all_reduce(tally.sums))
-    return EpochSummary(losses, iou, [group["lr"] for group in learner.optimizer.param_groups])
+    return EpochSummary(losses, iou, [group["lr"] for group in learner.optimizer.param_groups[:3]])
 
 
 class _Tally:
     """Adds up the steps' losses, and notices when they stay non-finite."""
 
-    def __init__(self, epoch: int) -> None:
-        self.epoch = epoch
+    def __init__(self, epoch: int, rate_keys: str) -> None:
+        self.epoch, self.rate_keys = epoch, rate_keys
         self.sums = torch.zeros(6, dtype=torch.float64)  # box, obj, cls, IoU, matches, steps
         self._unread: list[tuple[Tensor, list[str]]] = []
         self._bad_steps = 0
@@ -161,8 +157,9 @@ class _Tally:
 
     def divergence(self) -> Diverged:
         return Diverged(
-            f"Training diverged in epoch {self.epoch}: the loss or the weights are not finite. Checkpoints of earlier "
-            "epochs are kept. Try a lower lr0. It began at the batch of:\n  " + "\n  ".join(self._suspects)
+            f"Training diverged in epoch {self.epoch + 1}: the loss or the weights are not finite. Checkpoints of earlier "
+            f"epochs are kept. Try to lower the hyp's {self.rate_keys}. It began at the batch of:\n  "
+            + "\n  ".join(self._suspects)
         )
 
 

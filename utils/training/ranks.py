@@ -5,6 +5,7 @@ import os
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
+from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch
@@ -15,6 +16,9 @@ from utils.devices import select_devices
 from utils.errors import UserError
 
 Value = TypeVar("Value")
+
+# One machine may scan or decode for hours longer than another. A rank that fails ends the others without this.
+TIMEOUT = timedelta(hours=24)
 
 
 @dataclass(frozen=True)
@@ -63,7 +67,8 @@ def start_ranks(device_names: str, command: list[str]) -> None:
     on_loopback = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
     logging.disable(logging.ERROR)
     try:
-        torchrun.run(torchrun.parse_args([processes, *on_loopback, "--no-python", *command]))
+        with _needing_libuv():
+            torchrun.run(torchrun.parse_args([processes, *on_loopback, "--no-python", *command]))
     except ChildFailedError as error:
         rank, failure = error.get_first_failure()
         raise UserError(f"The process of rank {rank} ended with status {failure.exitcode}") from None
@@ -71,6 +76,19 @@ def start_ranks(device_names: str, command: list[str]) -> None:
         raise KeyboardInterrupt from None
     finally:
         logging.disable(logging.NOTSET)
+
+
+@contextmanager
+def _needing_libuv() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if "libuv" not in f"{error} {error.__cause__}":
+            raise
+        raise UserError(
+            "This build of torch lacks libuv, as some for Windows do, so it cannot start a process for each device. "
+            "Train on one device, or under WSL"
+        ) from None
 
 
 @contextmanager
@@ -96,7 +114,9 @@ def join_ranks(device_names: str) -> Iterator[Ranks]:
         device = devices[local_rank]
         torch.cuda.set_device(device)
     if starts_group := not distributed.is_initialized():  # a user's script may have its own
-        distributed.init_process_group("nccl" if device.type == "cuda" and distributed.is_nccl_available() else "gloo")
+        backend = "nccl" if device.type == "cuda" and distributed.is_nccl_available() else "gloo"
+        with _needing_libuv():
+            distributed.init_process_group(backend, timeout=TIMEOUT)
     ranks = Ranks(device, distributed.get_rank(), world)
     with silence(not ranks.is_first):
         yield ranks

@@ -2,20 +2,24 @@
 
 from dataclasses import dataclass
 
+from utils.changes import describe_changes
 from utils.checkpoints.format import Checkpoint
 from utils.checkpoints.loading import load_checkpoint
+from utils.devices import select_device
 from utils.errors import UserError
 from utils.files import user_path
-from utils.hyp import Hyp, load_hyp, parse_overrides
+from utils.hyp import AUTO, RECIPE_KEYS, Hyp, load_hyp, parse_overrides
 from utils.options.base import flag_of
 from utils.options.train import AUTOMATIC_BATCH, LATEST_RUN, TrainOptions
 from utils.training.folder import RunFolder
+from utils.training.precision import unrecorded_precision
+from utils.wording import listed
 from utils.yaml_file import read_yaml
 
 # `data` may name the dataset at a new place; the run itself checks that the labels are the same.
 CHANGEABLE = (
     *("epochs", "patience", "batch_size", "close_mosaic", "data", "device", "workers", "cache", "sync_bn", "compile"),
-    *("noval", "val_period", "nosave", "save_period", "noplots", "tensorboard"),
+    *("noval", "val_period", "nosave", "save_period", "noplots", "tensorboard", "precision", "skip_bad"),
 )
 _SETTLED_ELSEWHERE = {"resume", "exist_ok", "project", "name", "hyp", "set"}
 _FRESH_START = "To train on with other settings, start a new run from these weights: --weights"
@@ -44,18 +48,16 @@ def find_run(given: TrainOptions) -> Resumption:
 
     # People edit opt.yaml and hyp.yaml before they resume, so those count as flags do.
     on_file = read_yaml(folder.options) if folder.options.exists() else {}
-    stored = TrainOptions.from_keywords(
-        checkpoint.training["options"] if checkpoint and checkpoint.training else on_file
-    )
-    flags = given.with_absolute_paths().model_dump(include=given.model_fields_set)
+    recorded = checkpoint.training["options"] if checkpoint and checkpoint.training else on_file
+    stored = TrainOptions.from_keywords(recorded)
+    flags = given.with_absolute_paths().model_dump(include=given.model_fields_set, exclude_none=True)
     if flags.get("batch_size") == AUTOMATIC_BATCH:
         del flags["batch_size"]
     wanted = TrainOptions.from_keywords(stored.as_dict() | on_file | flags)
-    refused = [
-        f"{flag_of(name)} is {getattr(stored, name)!r} in this run, and cannot become {value!r}"
-        for name, value in wanted
-        if value != getattr(stored, name) and name not in {*CHANGEABLE, *_SETTLED_ELSEWHERE}
-    ]
+    if "precision" not in recorded | on_file | flags:
+        wanted = wanted.model_copy(update={"precision": unrecorded_precision(select_device(wanted.device))})
+    free = {*CHANGEABLE, *_SETTLED_ELSEWHERE}
+    refused = describe_changes(stored.model_dump(exclude=free), wanted.model_dump(exclude=free), flag_of)
 
     hyp = Hyp.from_values(checkpoint.hyp or {}) if checkpoint else load_hyp(folder.hyp)
     if "hyp" in flags:
@@ -63,14 +65,13 @@ def find_run(given: TrainOptions) -> Resumption:
     else:
         wanted_hyp = load_hyp(folder.hyp) if folder.hyp.exists() else hyp
     wanted_hyp = wanted_hyp.updated(parse_overrides(given.set), "--set")
-    respelled = {"iou_type"} if wanted_hyp.base == hyp.base else set()  # a prefix only stands for another key's value
-    refused += [
-        f"The hyp's {key} is {getattr(hyp, key)!r} in this run, and cannot become {value!r}"
-        for key, value in wanted_hyp
-        if value != getattr(hyp, key) and key not in respelled
-    ]
+    # What the hyp leaves open, the run has settled. A prefix of `iou_type` only stands for another key's value.
+    settled = {key for key in ("recipe", *RECIPE_KEYS[AUTO]) if getattr(wanted_hyp, key) is None}
+    settled |= {"iou_type"} if wanted_hyp.base == hyp.base else set()
+    before, after = (one.model_dump(exclude=settled) for one in (hyp, wanted_hyp))
+    refused += describe_changes(before, after, "The hyp's {}".format)
     if refused:
-        raise UserError("\n".join([*refused, f"{_FRESH_START} {folder.last}"]))
+        raise UserError(f"A resumed run cannot change these settings:\n{listed(refused)}\n{_FRESH_START} {folder.last}")
     place = {"project": folder.path.parent, "name": folder.path.name, "hyp": stored.hyp, "set": stored.set}
     return Resumption(folder, wanted.model_copy(update=place), hyp, checkpoint)
 

@@ -1,26 +1,27 @@
 """One run from its first unfinished epoch to its final report."""
 
+import copy
 import os
 import shutil
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from models.yolo import Model
-from utils.checkpoints.format import Checkpoint, save_checkpoint
+from utils.checkpoints.classes import match_classes
+from utils.checkpoints.format import Checkpoint
 from utils.checkpoints.loading import build_model, load_checkpoint
 from utils.console import say, warn
-from utils.datasets.split import Split
+from utils.datasets.split import OVERLAP_NOTE
 from utils.errors import UserError
-from utils.evaluation.outputs import print_table, save_validation
+from utils.evaluation.outputs import print_notes, print_table, save_validation
 from utils.evaluation.scoring import Metrics
 from utils.evaluation.validation import Validation, Validator
-from utils.hyp import Hyp
+from utils.inference.classes import ClassMap
 from utils.inference.runtime import NetworkRuntime
 from utils.loading.augment import Augmenter
 from utils.loading.batches import Batch, BatchPlan, Planner, ProcessLoader, ThreadLoader, weigh_images
@@ -28,11 +29,19 @@ from utils.options.train import TrainOptions
 from utils.reports.painter import Painter
 from utils.reports.training_plots import plot_results
 from utils.training.data import TrainingData
-from utils.training.folder import RunFolder, ema_checkpoint
+from utils.training.folder import RunFolder, ema_checkpoint, optional_file
 from utils.training.history import HEADER, History
-from utils.training.loop import Learner, train_epoch
-from utils.training.optimizer import Schedule
+from utils.training.loop import Diverged, Learner, train_epoch
+from utils.training.notices import closing_notices
 from utils.training.ranks import Ranks, ranks_here
+from utils.wording import counted
+
+MAX_VAL_BATCH = 32  # more gains no speed, and an automatic batch leaves no memory for it
+
+
+class _Validated(NamedTuple):
+    weights: Checkpoint
+    validation: Validation
 
 
 @dataclass(frozen=True)
@@ -44,47 +53,49 @@ class TrainingResult:
 
 
 class Run:
-    """`split` is the training split as the model is to see it, with any label noise."""
-
-    def __init__(
-        self, options: TrainOptions, hyp: Hyp, model: Model, data: TrainingData, split: Split, ranks: Ranks
-    ) -> None:
-        self.options, self.hyp, self.data, self.split, self.ranks = options, hyp, data, split, ranks
-        self.history = History()
-        self.learner = Learner(model, hyp, options, ranks)
-        self.planner = Planner(
-            *(split, options.imgsz, int(model.stride.max()), options.batch_size, options.seed),
-            *(options.rect, options.multi_scale, ranks.rank, ranks.world),
+    def __init__(self, learner: Learner, planner: Planner, data: TrainingData) -> None:
+        self.learner, self.planner, self.data, self.recipe, self.ranks = (
+            learner,
+            planner,
+            data,
+            learner.recipe,
+            learner.ranks,
         )
-        self.schedule = Schedule(hyp, options.epochs, len(self.planner.plan(0)), options.batch_size, options.cos_lr)
-        self.load = _loader(Augmenter(split, data.images(options.imgsz), hyp), options, ranks)
+        options = self.options = self.recipe.options
+        self.hyp, self.split, self.history = self.recipe.hyp, self.recipe.split, History()
+        self.load = _loader(Augmenter(self.split, data.images(options.imgsz), self.hyp), options, self.ranks)
         self.validator = Validator(
             data.dataset.splits["val"],
             data.dataset.names,
             imgsz=options.imgsz,
-            batch_size=2 * options.batch_size // ranks.world,
+            batch_size=min(2 * options.batch_size // self.ranks.world, MAX_VAL_BATCH),
             workers=options.workers,
             keep_images=data.keeps_in_memory(options.imgsz),
-            shard=(ranks.rank, ranks.world),
+            shard=(self.ranks.rank, self.ranks.world),
         )
-        self._latest: Validation | None = None
-        self._best: Validation | None = None
-        self._unsaved_best: Checkpoint | None = None
+        self._runtime: NetworkRuntime | None = None
+        self._latest: _Validated | None = None
+        self._best: _Validated | None = None
+        self._unsaved: dict[Path, Checkpoint] = {}
 
     @property
     def finished(self) -> bool:
         return len(self.history.rows) >= self.options.epochs or self.history.is_stale(self.options.patience)
 
     def restore(self, state: dict[str, Any]) -> None:
-        if state["data"] != self.data.fingerprint:
-            raise UserError(
-                f"The classes, images or labels of {self.data.dataset.description} have changed since this run began. "
-                "To train on the new data, start a new run with its last.pt as --weights"
-            )
         self.history = History(**state["history"])
         if (done := len(self.history.rows)) > self.options.epochs:
             raise UserError(f"--epochs {self.options.epochs} is fewer than the {done} that this run has finished")
         self.learner.load_state_dict(state["learner"])
+
+    def score_start(self, start: Checkpoint) -> None:
+        """Validate the starting weights as they are in their file, if they have all the classes by name."""
+        names = self.data.dataset.names
+        if len(numbers := match_classes(start.names, names)) == len(names):
+            validator = copy.copy(self.validator)
+            validator.classes = ClassMap(names, [numbers.get(index) for index in range(len(start.names))])
+            self.history.start_map = float(validator(NetworkRuntime(build_model(start), self.ranks.device)).metrics.map)
+            say(f"The starting weights have mAP50-95 {self.history.start_map:.4f} on val")
 
     def epochs(self, folder: RunFolder, painter: Painter | None) -> Iterator[dict[str, float]]:
         """Train to the end, yielding each epoch's row of results once it is saved."""
@@ -99,46 +110,59 @@ class Run:
             batches = self.load(self._plan(epoch))
             if painter:
                 batches = folder.draw_batches(
-                    painter, batches, self.data.dataset.names, epoch * self.schedule.steps_per_epoch
+                    painter, batches, self.data.dataset.names, epoch * self.recipe.steps_per_epoch
                 )
-            summary = train_epoch(self.learner, batches, self.schedule, epoch)
+            try:
+                summary = train_epoch(self.learner, batches, epoch)
+            except Diverged as error:
+                error.history = self.history
+                raise
 
-            weights = ema_checkpoint(self.learner.average.model, self.hyp, self.options)
+            weights = self._ema_checkpoint()
             self._latest = self._validate(weights) if self._validates(epoch) else None
-            self.history.add(summary, self._latest)
+            self.history.add(summary, self._latest.validation if self._latest else None)
             if self.history.latest_is_best:
-                self._best, self._unsaved_best = self._latest, weights
+                self._best, self._unsaved[folder.best] = self._latest, weights
             if self.ranks.is_first:
                 self._save(folder, weights)
             say(self.history.latest_line(self.options.epochs))
             yield self.history.rows[-1]
 
-    def report(self, folder: RunFolder, painter: Painter | None) -> TrainingResult:
+    def report(self, folder: RunFolder, painter: Painter | None, *, map_only: bool) -> TrainingResult:
         """The epochs' own validations serve; only a resumed run has to repeat one."""
-        latest = self._latest or self._validate(ema_checkpoint(self.learner.average.model, self.hyp, self.options))
+        latest = self._latest or self._validate(self._ema_checkpoint())
         if self.history.latest_is_best or self.history.best_epoch < 0:
-            best = latest
+            weights, best = latest
         else:
-            best = self._best or self._validate(self.ranks.broadcast(lambda: load_checkpoint(str(folder.best))))
+            weights, best = self._best or self._validate(self.ranks.broadcast(lambda: load_checkpoint(folder.best)))
+        if not map_only:
+            best = self.validator.as_detected(self._runtime_with(weights), best)
         if self.ranks.is_first:
-            self.history.write_csv(folder.results)
+            with optional_file():
+                self.history.write_csv(folder.results)
             if painter:
-                painter.draw(plot_results, folder.results, folder.path / "results.png")
-            save_validation(folder.path, self.validator, best, painter)
+                note = OVERLAP_NOTE if self.validator.split.overlaps_train else ""
+                painter.draw(plot_results, self.history.rows, note, folder.path / "results.png")
+            with optional_file():
+                save_validation(folder.path, self.validator, best, painter)
         if len(self.history.rows) < self.options.epochs:
-            say(f"\nStopped early: nothing better in {self.options.patience} epochs. Change that with --patience")
-        say(f"\n{folder.best}, from epoch {self.history.best_epoch}:")
+            say(
+                f"\nStopped early: nothing better in {counted(self.options.patience, 'epoch')}. Change that with --patience"
+            )
+        say(f"\n{folder.best}, from epoch {self.history.best_epoch + 1}:")
         print_table(best.metrics, per_class=True)
-        return TrainingResult(folder.path, latest.metrics, best.metrics, self.history)
+        print_notes(self.validator, best)
+        for notice in closing_notices(self.history, self.recipe):
+            say(f"Note: {notice}")
+        return TrainingResult(folder.path, latest.validation.metrics, best.metrics, self.history)
 
     def _replace_lost_best(self, folder: RunFolder) -> None:
         """People often carry only last.pt to the machine on which they resume."""
-        warn(f"{folder.best} is missing, so the best epoch is sought from the latest on")
-        weights = ema_checkpoint(self.learner.average.model, self.hyp, self.options)
-        self._latest = self._best = self._validate(weights)
+        warn(f"{folder.best} is missing, so the best epoch is chosen from the latest one and those that follow")
+        weights, validation = self._latest = self._best = self._validate(self._ema_checkpoint())
         self.history.best_epoch = len(self.history.rows) - 1
-        self.history.rows[-1]["fitness"] = float(self._best.metrics.fitness)
-        self._unsaved_best = weights
+        self.history.rows[-1]["fitness"] = float(validation.metrics.fitness)
+        self._unsaved[folder.best] = weights
         if self.ranks.is_first:
             self._save(folder, weights)
 
@@ -146,34 +170,44 @@ class Run:
         weights = None
         if self.options.image_weights:
             weights = weigh_images(self.split, np.array(self.history.class_maps or [0] * len(self.data.dataset.names)))
-        mosaic = epoch < self.options.epochs - self.options.close_mosaic
-        return self.planner.plan(epoch, mosaic=mosaic, image_weights=weights)
+        mosaic = epoch < self.options.epochs - self.recipe.closing_epochs
+        zoom = 1 if mosaic else self.recipe.closing_zoom
+        return self.planner.plan(epoch, mosaic=mosaic, zoom=zoom, image_weights=weights)
 
     def _validates(self, epoch: int) -> bool:
         is_due = not self.options.noval and (epoch + 1) % self.options.val_period == 0
         return is_due or epoch + 1 == self.options.epochs
 
-    def _validate(self, weights: Checkpoint) -> Validation:
-        return self.validator(NetworkRuntime(build_model(weights), self.ranks.device), self.learner.loss.eval())
+    def _ema_checkpoint(self) -> Checkpoint:
+        return ema_checkpoint(self.learner.average.model, self.hyp, self.options, self.data.dataset.pixel_scale)
+
+    def _runtime_with(self, checkpoint: Checkpoint) -> NetworkRuntime:
+        self._runtime = self._runtime or NetworkRuntime(self.learner.average.model, self.ranks.device)
+        self._runtime.load_weights(checkpoint.weights)
+        return self._runtime
+
+    def _validate(self, weights: Checkpoint) -> _Validated:
+        return _Validated(weights, self.validator(self._runtime_with(weights), self.learner.loss.eval()))
 
     def _save(self, folder: RunFolder, weights: Checkpoint) -> None:
         """last.pt commits an epoch: what comes before it is made again after a kill, and results.csv comes from it."""
         options, epoch = self.options, len(self.history.rows) - 1
         if options.save_period > 0 and epoch > 0 and epoch % options.save_period == 0:
-            save_checkpoint(weights, folder.last.with_name(f"epoch{epoch}.pt"))
+            self._unsaved[folder.last.with_name(f"epoch{epoch}.pt")] = weights
         if self.finished or not options.nosave:
-            if self._unsaved_best:
-                save_checkpoint(self._unsaved_best, folder.best)
-                self._unsaved_best = None
-            state = {
+            state = self.data.state | {
                 "options": options.as_dict(),
-                "data": self.data.fingerprint,
                 "history": vars(self.history),
                 "learner": self.learner.state_dict(),
+                "new_parameters": self.learner.new_parameters,
             }
-            save_checkpoint(replace(weights, training=state), folder.last)
-            folder.superseded.unlink(missing_ok=True)
-        self.history.write_csv(folder.results)
+            due = self._unsaved | {folder.last: replace(weights, training=state)}
+        else:
+            due = {path: checkpoint for path, checkpoint in self._unsaved.items() if path != folder.best}
+        for path in folder.save_checkpoints(due, is_final=self.finished):
+            self._unsaved.pop(path, None)
+        with optional_file():
+            self.history.write_csv(folder.results)
 
 
 def _loader(augment: Augmenter, options: TrainOptions, ranks: Ranks) -> Callable[[list[BatchPlan]], Iterator[Batch]]:

@@ -1,17 +1,27 @@
 """From options to a hyp, a model and a batch size that are ready to train."""
 
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+import numpy as np
 import torch
 from torch import Tensor
 
 from models.yolo import Model
 from utils.boxes import round_up
-from utils.checkpoints.loading import load_checkpoint
-from utils.checkpoints.transfer import transfer_weights
+from utils.checkpoints.format import Checkpoint
+from utils.checkpoints.transfer import Transfer, transfer_weights
 from utils.console import say, warn
 from utils.errors import UserError
-from utils.hyp import Hyp, load_hyp
+from utils.hyp import V61, Hyp, load_hyp
 from utils.options.train import AUTOMATIC_BATCH, RunSettings
-from utils.training.loop import compute_precision
+from utils.training.anchors import GOOD_COVERAGE, adapt_anchors
+from utils.training.auto_recipe import AutoRecipe, output_parameters
+from utils.training.precision import DTYPES, resolve_precision, unrecorded_precision
+from utils.training.recipe import Recipe
+from utils.training.v61_recipe import V61Recipe
+
+Settings = TypeVar("Settings", bound=RunSettings)
 
 CPU_BATCH = 16  # a CPU gains no speed from more
 MAX_AUTOMATIC_BATCH = 256
@@ -19,19 +29,48 @@ GPU_MEMORY_SHARE = 0.6  # for activations; the rest is for their gradients, cuDN
 
 
 def resolve_hyp(options: RunSettings) -> Hyp:
+    """Its recipe is still open, unless it has a key of one: see `Hyp.with_optimizer`."""
     hyp = load_hyp(options.hyp, options.set)
+    hyp.with_optimizer(options.optimizer)  # a conflict is refused before any data is read
     return hyp if options.label_smoothing is None else hyp.updated({"label_smoothing": options.label_smoothing})
 
 
-def starting_model(options: RunSettings, hyp: Hyp, names: list[str]) -> Model:
+def recipe_class(hyp: Hyp) -> type[Recipe]:
+    return V61Recipe if hyp.recipe == V61 else AutoRecipe
+
+
+def continuing(options: Settings, stored: Mapping[str, Any] | None, device: torch.device) -> Settings:
+    """For a study or a search, whose runs must be alike: the precision is settled, and open options are as `stored`."""
+    began = {"precision": unrecorded_precision(device)} | dict(stored) if stored else {}
+    kept = {
+        name: began[name] for name in ("optimizer", "close_mosaic") if name in began and getattr(options, name) is None
+    }
+    precision = began.get("precision", "auto") if options.precision == "auto" else options.precision
+    return options.model_copy(update=kept | {"precision": resolve_precision(precision, device)})
+
+
+def starting_model(
+    options: RunSettings, hyp: Hyp, names: list[str], start: Checkpoint | None
+) -> tuple[Model, Transfer]:
     """The architecture for these classes, with what fits of the starting weights. The rest is drawn at random."""
-    checkpoint = load_checkpoint(options.weights) if options.weights else None
-    architecture = checkpoint.architecture if checkpoint and not options.cfg else options.cfg
-    model = Model(architecture, nc=len(names), anchors=round(hyp.anchors) if hyp.anchors else None)
+    architecture = start.architecture if start and not options.cfg else options.cfg
+    model = Model(architecture, nc=len(names))
+    if hyp.anchors and round(hyp.anchors) != model.head.na:
+        model = Model(architecture, nc=len(names), anchors=round(hyp.anchors))
     model.names = names
-    if checkpoint:
-        say(transfer_weights(model, checkpoint, keep_anchors=bool(options.cfg or hyp.anchors)))
-    return model
+    transfer = transfer_weights(model, start, keep_anchors=bool(options.cfg))
+    if transfer.summary:
+        say(transfer.summary)
+    if transfer.warning:
+        warn(transfer.warning)
+    return model, transfer
+
+
+def settle_anchors(model: Model, transfer: Transfer, sizes: np.ndarray, hyp: Hyp, seed: int) -> str:
+    """Keep the anchors, or refit them to the objects' `sizes`. Says what was done."""
+    is_trained = bool(output_parameters(model) - transfer.new_parameters)
+    enough = recipe_class(hyp).trained_coverage if is_trained else GOOD_COVERAGE
+    return adapt_anchors(model.head, sizes, hyp.anchor_t, seed, enough)
 
 
 def freeze_layers(model: Model, freeze: list[int]) -> None:
@@ -52,25 +91,15 @@ def fitting_imgsz(imgsz: int, model: Model) -> int:
     return fitting
 
 
-def scale_gains(hyp: Hyp, model: Model, imgsz: int) -> Hyp:
-    """The gains in a hyp are for three levels, 80 classes and 640 pixels."""
-    for_levels = 3 / model.head.nl
-    return hyp.updated(
-        {
-            "box": hyp.box * for_levels,
-            "cls": hyp.cls * for_levels * model.head.nc / 80,
-            "obj": hyp.obj * for_levels * (imgsz / 640) ** 2,
-        }
-    )
-
-
 def choose_batch_size(options: RunSettings, model: Model, device: torch.device, images: int, world: int) -> int:
     """The batch over all ranks."""
     if options.batch_size != AUTOMATIC_BATCH:
         return options.batch_size
     if device.type == "cuda":
         side = options.imgsz * (1.5 if options.multi_scale else 1)
-        fitting = largest_batch(model, side, compute_precision(device), torch.cuda.mem_get_info(device)[0])
+        fitting = largest_batch(
+            model, side, DTYPES[resolve_precision(options.precision, device)], torch.cuda.mem_get_info(device)[0]
+        )
     else:
         fitting = CPU_BATCH
     batch_size = world * max(min(fitting, MAX_AUTOMATIC_BATCH, images // world), 1)

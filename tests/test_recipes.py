@@ -1,4 +1,4 @@
-"""The schedule, the average and the anchors, against values worked by hand."""
+"""v6.1's schedule, the average and the anchors, against values worked by hand."""
 
 import math
 
@@ -8,14 +8,23 @@ import torch
 
 from models.yolo import Model
 from utils.hyp import Hyp
+from utils.options.train import TrainOptions
 from utils.training.anchors import adapt_anchors, anchor_pixels, coverage
-from utils.training.optimizer import ModelEMA, Schedule, build_optimizer
-from utils.training.setup import largest_batch, scale_gains
+from utils.training.ema import ModelEMA
+from utils.training.setup import largest_batch
+from utils.training.v61_recipe import V61Recipe
 
 
 @pytest.fixture
 def model():
     return Model("yolov5n.yaml", nc=3)
+
+
+def v61(model, hyp=None, steps_per_epoch=100, **options):
+    """The recipe and its optimizer."""
+    options = TrainOptions(**{"epochs": 10, "optimizer": "SGD"} | options)
+    recipe = V61Recipe(hyp or Hyp(), options, None, steps_per_epoch)
+    return recipe, recipe.build_optimizer(model, (), torch.float32)
 
 
 @pytest.mark.parametrize(
@@ -28,23 +37,23 @@ def model():
     ],
 )
 def test_schedule(model, epoch, step, cosine, weight_rate, bias_rate, momentum, batches):
-    optimizer = build_optimizer(model, "SGD", Hyp())
-    assert Schedule(Hyp(), 10, 100, 16, cosine).apply(optimizer, epoch, step) == batches
+    recipe, optimizer = v61(model, cos_lr=cosine)
+    assert recipe.apply(optimizer, epoch, step) == batches
     rates = [group["lr"] for group in optimizer.param_groups]
     assert rates == pytest.approx([weight_rate, weight_rate, bias_rate], rel=1e-4)
     assert optimizer.param_groups[0]["momentum"] == pytest.approx(momentum)
 
 
 def test_warm_up_lasts_at_least_100_steps(model):
-    optimizer = build_optimizer(model, "SGD", Hyp())
-    Schedule(Hyp(lrf=1), 100, 5, 16, cosine=False).apply(optimizer, 10, 0)
+    recipe, optimizer = v61(model, Hyp(lrf=1), 5, epochs=100)
+    recipe.apply(optimizer, 10, 0)
     assert optimizer.param_groups[1]["lr"] == pytest.approx(0.005)
 
 
 @pytest.mark.parametrize("name", ["SGD", "Adam", "AdamW"])
 def test_only_kernels_decay(model, name):
-    optimizer = build_optimizer(model, name, Hyp())
-    Schedule(Hyp(), 10, 100, 48, cosine=False).apply(optimizer, 5, 0)
+    recipe, optimizer = v61(model, optimizer=name, batch_size=48)
+    recipe.apply(optimizer, 5, 0)
     assert type(optimizer).__name__ == name
     assert [len(group["params"]) for group in optimizer.param_groups] == [57, 60, 60]
     assert [group["weight_decay"] for group in optimizer.param_groups] == pytest.approx([0, 0.0005 * 48 / 64, 0])
@@ -52,7 +61,7 @@ def test_only_kernels_decay(model, name):
 
 
 def test_average_covers_weights_and_statistics(model):
-    average, norm = ModelEMA(model), model.model[0].bn
+    average, norm = ModelEMA(model, v61(model)[0].ema_decay), model.model[0].bn
     average.updates = 1999
     norm.weight.data += 1
     norm.running_mean += 1
@@ -63,7 +72,8 @@ def test_average_covers_weights_and_statistics(model):
 
 
 def test_gains_scale_with_levels_classes_and_size():
-    hyp = scale_gains(Hyp(), Model("yolov5n6.yaml", nc=20), 320)
+    model = Model("yolov5n6.yaml", nc=20)
+    hyp = v61(model, imgsz=320)[0].scaled_gains(model)
     assert (hyp.box, hyp.cls, hyp.obj) == pytest.approx((0.05 * 0.75, 0.5 * 0.75 / 4, 0.75 / 4))
 
 
@@ -90,10 +100,9 @@ def test_the_automatic_batch_follows_memory_and_area(model):
 
 
 def test_momentum_warms_up_from_zero(model):
-    hyp = Hyp(warmup_momentum=0)
-    optimizer, schedule = build_optimizer(model, "SGD", hyp), Schedule(hyp, 10, 100, 16, cosine=False)
+    recipe, optimizer = v61(model, Hyp(warmup_momentum=0))
     for epoch, momentum in (0, 0), (1, 0.937 / 3), (3, 0.937):
-        schedule.apply(optimizer, epoch, 0)
+        recipe.apply(optimizer, epoch, 0)
         sum(parameter.sum() for parameter in model.parameters()).backward()
         optimizer.step()
         assert [group["momentum"] for group in optimizer.param_groups] == pytest.approx([momentum] * 3)
@@ -103,7 +112,7 @@ def test_a_first_step_that_float16_skips_leaves_no_momentum(monkeypatch):
     monkeypatch.setattr(torch, "empty_like", lambda tensor: torch.full_like(tensor, 7))  # what memory may hold
     layer = torch.nn.Linear(4, 1, bias=False)
     start = layer.weight.detach().clone()
-    optimizer, scaler = build_optimizer(layer, "SGD", Hyp(lr0=0.1, momentum=0.9)), torch.amp.GradScaler("cpu")
+    optimizer, scaler = v61(layer, Hyp(lr0=0.1, momentum=0.9))[1], torch.amp.GradScaler("cpu")
     for slope in math.inf, 1:
         scaler.scale(slope * layer.weight.sum()).backward()
         scaler.step(optimizer)
