@@ -1,7 +1,8 @@
 """`python -m benchmarks.plain PROGRAM ARGUMENTS` runs our own PROGRAM without its fast paths.
 
 This is the baseline where there is no peer: the default allocator and thread settings, contiguous tensors, no
-bfloat16, torch's own batch norm, the whole head, whole JPEGs decoded for every sample, and all of a mosaic's canvas.
+bfloat16 or CUDA graphs, torch's own batch norm, the whole head, whole JPEGs decoded for every sample, and all of a
+mosaic's canvas.
 """
 
 import sys
@@ -23,6 +24,7 @@ def turn_off_fast_paths() -> None:
         "models.heads.Detect.levels": Head.levels,
         "utils.inference.fused.HAS_KERNEL": False,
         "models.recompute._can_recompute": lambda *_: False,
+        "utils.training.preparation.can_record": lambda model: False,
         "utils.training.precision.has_bfloat16": lambda device: False,
         "utils.inference.predictor.CPU_BATCH_PIXELS": sys.maxsize,
         "utils.media.images._REDUCTIONS": {},

@@ -6,7 +6,7 @@ import pytest
 
 from tests.support import ROOT
 from utils.errors import UserError
-from utils.hyp import Hyp, load_hyp, parse_loss
+from utils.hyp import AUTO, RECIPE_KEYS, V61, Hyp, load_hyp, parse_loss
 from utils.metrics import loss_keys
 from utils.yaml_file import write_yaml
 
@@ -21,13 +21,11 @@ def load(tmp_path):
     return load_text
 
 
-def test_the_default_file_shows_every_key_and_changes_none():
-    text = (ROOT / "hyp/hyp.scratch-low.yaml").read_text()
-    assert set(re.findall(r"^(?:# )?(\w+): ", text, re.MULTILINE)) - {"Augmentation"} == {
-        *Hyp.model_fields,
-        *loss_keys(),
-    }
-    assert load_hyp() == Hyp()
+@pytest.mark.parametrize(("name", "other"), [("hyp.auto.yaml", V61), ("hyp.scratch-low.yaml", AUTO)])
+def test_each_recipes_file_shows_all_its_keys_and_changes_none(name, other):
+    shown = set(re.findall(r"^(?:# )?(\w+): ", (ROOT / "hyp" / name).read_text(), re.MULTILINE)) - {"Augmentation"}
+    assert shown == {*Hyp.model_fields, *loss_keys()} - {*RECIPE_KEYS[other]}
+    assert load_hyp(name) == Hyp(recipe=V61 if other == AUTO else None)
 
 
 def test_the_stronger_recipes():
@@ -36,7 +34,9 @@ def test_the_stronger_recipes():
     assert load_hyp("hyp/hyp.scratch-high.yaml") == Hyp(**changes, copy_paste=0.1)
 
 
-@pytest.mark.parametrize("name", sorted(path.name for path in (ROOT / "hyp").iterdir() if "scratch" not in path.name))
+@pytest.mark.parametrize(
+    "name", sorted(path.name for pattern in ("*iou*", "*nwd*") for path in ROOT.glob(f"hyp/{pattern}"))
+)
 def test_a_loss_file_chooses_the_loss_in_its_name_and_nothing_else(name):
     assert load_hyp(name) == Hyp(iou_type=name.split(".")[1])
 

@@ -65,7 +65,7 @@ def test_average_covers_weights_and_statistics(model):
     average.updates = 1999
     norm.weight.data += 1
     norm.running_mean += 1
-    average.update(model)
+    average.update()
     step = 1 - 0.9999 * (1 - math.exp(-1))
     assert average.model.model[0].bn.weight[0].item() == pytest.approx(1 + step)
     assert average.model.model[0].bn.running_mean[0].item() == pytest.approx(step)

@@ -3,6 +3,7 @@
 import csv
 import json
 import shutil
+from pathlib import Path
 from types import SimpleNamespace
 from unittest.mock import Mock
 
@@ -92,7 +93,7 @@ def test_a_large_dataset_is_decoded_once_where_the_disk_has_room(
     monkeypatch.setattr("shutil.disk_usage", lambda _: SimpleNamespace(free=free))
     monkeypatch.setattr("utils.datasets.split.read_image", reader := Mock(wraps=read_image))
     assert_same_run(plain, train_in(tmp_path / "run", tiny))
-    files = [call.args[0] for call in reader.call_args_list]
+    files = [call.args[0] for call in reader.call_args_list if Path(call.args[0]).parent.name == "train"]
     assert (len(files) == len(set(files))) == decodes_once
 
 
@@ -237,14 +238,14 @@ def test_folders_are_numbered_or_cleared(tiny, tmp_path):
 
 
 def test_a_lasting_nan_names_files_and_keeps_the_last_good_checkpoint(tiny, tmp_path, batches, monkeypatch):
-    update = loop.Learner.update
+    backward = loop.Learner.backward
 
-    def poisoning(self):
-        update(self)
+    def poisoning(self, batch, **settings):
         if len(batches) == 6:
             self.model.model[3].conv.weight.data.fill_(torch.nan)
+        return backward(self, batch, **settings)
 
-    monkeypatch.setattr(loop.Learner, "update", poisoning)
+    monkeypatch.setattr(loop.Learner, "backward", poisoning)
     with pytest.raises(Diverged) as caught:
         train_in(tmp_path / "run", tiny, epochs=5)
     assert all(file in str(caught.value) for file in batches[6].files)

@@ -8,6 +8,7 @@ from typing import Any, Self
 
 import numpy as np
 import torch
+from torch import nn
 
 from models.yolo import Model
 from utils.datasets.split import Split
@@ -67,7 +68,7 @@ class AutoRecipe(Recipe):
         """The first three groups are the larger ones of norms and biases, of kernels, and of the head's outputs."""
         outputs = output_parameters(model)
         rates = self.hyp.pretrained_lr or 0, self.hyp.scratch_lr or 0
-        kinds = [
+        kinds: list[list[dict[str, Any]]] = [
             [
                 {"params": [], "muon": muon, "peak_lr": rate * factor}
                 for rate, factor in zip(rates, factors, strict=True)
@@ -109,6 +110,6 @@ def size_spread(split: Split) -> float:
 def output_parameters(model: Model) -> frozenset[str]:
     """The names of those that give the logits, or of all the head's where it does not say which they are."""
     head = model.head
-    layers = [layer for level in range(head.nl) for layer, _ in head.output_rows(level)] or [head]
-    outputs = {parameter for layer in layers for parameter in layer.parameters()}
+    layers: list[nn.Module] = [layer for level in range(head.nl) for layer, _ in head.output_rows(level)]
+    outputs = {parameter for layer in layers or [head] for parameter in layer.parameters()}
     return frozenset(key for key, parameter in model.named_parameters() if parameter in outputs)

@@ -15,8 +15,10 @@ from utils.devices import memory_format
 from utils.errors import UserError
 from utils.loading.batches import Batch
 from utils.loss import ComputeLoss
+from utils.training.cuda_graphs import Replayed, ReplayedFeatures
 from utils.training.ema import ModelEMA
 from utils.training.history import EpochSummary, History
+from utils.training.muon import Muon
 from utils.training.precision import DTYPES, autocast
 from utils.training.ranks import Ranks
 from utils.training.recipe import Recipe
@@ -42,17 +44,25 @@ class Learner:
         options, device = recipe.options, ranks.device
         self.model = model.to(device).to(memory_format=memory_format(device))
         model.head.to(memory_format=torch.contiguous_format)  # as its gradients are, or DDP warns of their strides
-        self.average = ModelEMA(model, recipe.ema_decay)
         self.loss = ComputeLoss(model)
         self.optimizer = recipe.build_optimizer(model, new_parameters, DTYPES[precision])
         self.scaler = torch.amp.GradScaler(device.type, enabled=precision == "fp16")
+        self.average = ModelEMA(model, recipe.ema_decay)
         if options.sync_bn and ranks.world > 1:
-            nn.SyncBatchNorm.convert_sync_batchnorm(model)
+            nn.SyncBatchNorm.convert_sync_batchnorm(model)  # the new modules share the tensors that the EMA follows
         if options.compile:
             model.compile()
         self.network: nn.Module = model
         if ranks.world > 1:
             self.network = DistributedDataParallel(model, [device] if device.type == "cuda" else None)
+        self._parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
+        self._replayed: ReplayedFeatures | None = None
+
+    def use_cuda_graphs(self) -> None:
+        options = self.recipe.options
+        self._replayed = ReplayedFeatures(self.model, (options.batch_size, 3, options.imgsz, options.imgsz))
+        if isinstance(self.optimizer, Muon):
+            self.optimizer.orthogonalize_gradients = Replayed(self.optimizer.orthogonalize_gradients)
 
     def begin_epoch(self) -> None:
         self.model.train()
@@ -69,18 +79,24 @@ class Learner:
         unshared = isinstance(self.network, DistributedDataParallel) and not last_of_update
         with self.network.no_sync() if unshared else nullcontext():  # type: ignore[operator]
             with autocast(device, self.precision):
-                levels = self.network(images, lazy=True)
+                if self._replayed:
+                    levels = self.model.head.levels(self._replayed(images))
+                else:
+                    levels = self.network(images, lazy=True)
             total, parts = self.loss(levels, batch.targets)
             self.scaler.scale(total * self.ranks.world).backward()  # DDP averages what one process would sum
         return torch.cat([parts, self.loss.matched_iou])
 
     def update(self) -> None:
         self.scaler.unscale_(self.optimizer)
-        nn.utils.clip_grad_norm_(self.model.parameters(), MAX_GRADIENT_NORM)
+        nn.utils.clip_grad_norm_(self._parameters, MAX_GRADIENT_NORM)
         self.scaler.step(self.optimizer)
         self.scaler.update()
-        self.optimizer.zero_grad()
-        self.average.update(self.model)
+        if self._replayed:
+            torch._foreach_zero_([parameter.grad for parameter in self._parameters if parameter.grad is not None])
+        else:
+            self.optimizer.zero_grad()
+        self.average.update()
 
     def state_dict(self) -> dict[str, Any]:
         return {name: part.state_dict() for name, part in self._parts().items()} | {"updates": self.average.updates}
@@ -157,8 +173,8 @@ class _Tally:
 
     def divergence(self) -> Diverged:
         return Diverged(
-            f"Training diverged in epoch {self.epoch + 1}: the loss or the weights are not finite. Checkpoints of earlier "
-            f"epochs are kept. Try to lower the hyp's {self.rate_keys}. It began at the batch of:\n  "
+            f"Training diverged in epoch {self.epoch + 1}: the loss or the weights are not finite. Checkpoints of "
+            f"earlier epochs are kept. Try to lower the hyp's {self.rate_keys}. It began at the batch of:\n  "
             + "\n  ".join(self._suspects)
         )
 

@@ -2,6 +2,7 @@
 
 import math
 from collections import defaultdict
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -39,12 +40,17 @@ class Muon:
         self.state = {
             parameter: _new_state(parameter, group["muon"]) for group in param_groups for parameter in group["params"]
         }
+        self.orthogonalize_gradients: Callable[[], None] = self._orthogonalize_gradients  # a CUDA graph may replace it
 
     @torch.no_grad()
     def step(self) -> None:
+        self.orthogonalize_gradients()
         for group in self.param_groups:
-            if parameters := [parameter for parameter in group["params"] if parameter.grad is not None]:
-                (self._muon if group["muon"] else self._adam)(parameters, group["lr"])
+            parameters = [parameter for parameter in group["params"] if parameter.grad is not None]
+            if parameters and group["muon"]:
+                torch._foreach_add_(parameters, [kernel.grad for kernel in parameters], alpha=-group["lr"])
+            elif parameters:
+                self._adam(parameters, group["lr"])
 
     def zero_grad(self) -> None:
         for parameter in self.state:
@@ -58,8 +64,11 @@ class Muon:
             for name, tensor in own.items():
                 tensor.copy_(stored[name])
 
-    def _muon(self, kernels: list[Any], lr: float) -> None:
-        """Kernels of one shape are orthogonalized together, each as an (out channels, rest) matrix."""
+    def _orthogonalize_gradients(self) -> None:
+        """Turn each kernel's gradient into its update. Kernels of one shape go together, as (out, rest) matrices."""
+        groups = [group for group in self.param_groups if group["muon"]]
+        if not (kernels := [kernel for group in groups for kernel in group["params"] if kernel.grad is not None]):
+            return
         gradients = [kernel.grad for kernel in kernels]
         momenta = [self.state[kernel]["momentum"] for kernel in kernels]
         torch._foreach_lerp_(momenta, gradients, 1 - MOMENTUM)
@@ -67,12 +76,12 @@ class Muon:
         by_shape = defaultdict(list)
         for kernel in kernels:
             by_shape[kernel.shape].append(kernel)
-        for group in by_shape.values():
-            stacked = torch.stack([kernel.grad.permute(0, 2, 3, 1) for kernel in group])  # as channels-last memory is
+        for alike in by_shape.values():
+            views = [kernel.grad.permute(0, 2, 3, 1) for kernel in alike]  # in the order of channels-last memory
+            stacked = torch.stack(views)
             updates = orthogonalize(matrices := stacked.flatten(2), self.dtype)
-            stacked.copy_(updates.unflatten(2, stacked.shape[2:]))
-            scale = UPDATE_RMS * math.sqrt(max(matrices.shape[1:]))
-            torch._foreach_add_(group, stacked.permute(0, 1, 4, 2, 3).unbind(), alpha=-lr * scale)
+            stacked.copy_(updates.unflatten(2, stacked.shape[2:])).mul_(UPDATE_RMS * math.sqrt(max(matrices.shape[1:])))
+            torch._foreach_copy_(views, stacked.unbind())
 
     def _adam(self, parameters: list[Any], lr: float) -> None:
         momenta, squares, steps = (

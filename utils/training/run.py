@@ -146,9 +146,8 @@ class Run:
             with optional_file():
                 save_validation(folder.path, self.validator, best, painter)
         if len(self.history.rows) < self.options.epochs:
-            say(
-                f"\nStopped early: nothing better in {counted(self.options.patience, 'epoch')}. Change that with --patience"
-            )
+            waited = counted(self.options.patience, "epoch")
+            say(f"\nStopped early: nothing better in {waited}. Change that with --patience")
         say(f"\n{folder.best}, from epoch {self.history.best_epoch + 1}:")
         print_table(best.metrics, per_class=True)
         print_notes(self.validator, best)

@@ -136,5 +136,6 @@ def _explaining_failures(options: TrainOptions, folder: RunFolder, ranks: Ranks)
     except compiler_errors as error:
         cause = next(filter(None, str(getattr(error, "inner_exception", error)).splitlines()), "")
         raise UserError(
-            f"--compile failed: {cause}\nIt needs a C++ compiler, and Triton on a GPU. Install them, or leave out --compile"
+            f"--compile failed: {cause}\n"
+            "It needs a C++ compiler, and Triton on a GPU. Install them, or leave out --compile"
         ) from None
