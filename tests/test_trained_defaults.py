@@ -13,7 +13,7 @@ from utils.detection.api import load
 from utils.errors import UserError
 
 CELLS = [(0, 1, 1), (1, 4, 2), (2, 2, 5)]
-FORMATS = ["onnx", "torchscript", "openvino"]
+FORMATS = ["onnx", "torchscript", "openvino", "yolov5"]
 
 
 @pytest.fixture

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from models import common, routing
 from models.activations import make_activation
-from models.architecture import DEFAULT_ACTIVATION, Architecture
+from models.architecture import DEFAULT_ACTIVATION
 from models.catalog import YOLOV5_BLOCKS
 from models.heads import Detect, OutputConv
 from models.yolo import Model
@@ -63,10 +63,9 @@ class _Pickler(pickle._Pickler):  # the faster pickle.Pickler insists on importi
 
 def refuse_other_parts(model: Model, name: str) -> None:
     """Name each block, head and activation of the weights `name` that YOLOv5 has no code for."""
-    architecture = Architecture.model_validate(model.yaml)
     first_layers: dict[str, int] = {}
-    for index, (row, layer) in enumerate(zip(architecture.rows, model.model, strict=True)):
-        if row.block not in YOLOV5_BLOCKS or row.block in (architecture.registered_blocks or []):
+    for index, (row, layer) in enumerate(zip(model.rows, model.model, strict=True)):
+        if row.block not in YOLOV5_BLOCKS or row.block in model.yaml["registered_blocks"]:
             found = [row.block]
         else:
             found = [type(module).__name__ for module in layer.modules() if not _origin(module)]
@@ -100,11 +99,10 @@ def write_yolov5(network: Network, images: Tensor, path: Path, options: ExportOp
 
 
 def _model_record(model: Model, dtype: torch.dtype) -> _Record:
-    rows = Architecture.model_validate(model.yaml).rows
     record = _record(model, dtype)
     layers = vars(vars(record)["_modules"]["model"])["_modules"].values()
     kept = set()  # the layers whose output YOLOv5 must keep for a later one
-    for index, (row, layer, module) in enumerate(zip(rows, layers, model.model, strict=True)):
+    for index, (row, layer, module) in enumerate(zip(model.rows, layers, model.model, strict=True)):
         sources = row.sources if isinstance(row.sources, list) else [row.sources]
         kept |= {source % index for source in sources if source != -1}
         takes_list = isinstance(model.sources[index], list)
