@@ -229,9 +229,10 @@ def test_data_replaces_the_names(weights, tmp_path):
 
 @pytest.mark.parametrize(("kind", "half"), [*((kind, False) for kind in FILES), ("onnx", True)])
 def test_a_wrong_export_fails_and_leaves_no_file(weights, tmp_path, monkeypatch, kind, half):
-    ending, write = workflow._FORMATS[kind]
+    writer = workflow.WRITERS[kind]
     other = lively_model(two_levels(), NAMES, seed=1)
-    monkeypatch.setitem(workflow._FORMATS, kind, (ending, lambda network, *rest: write(Network(other), *rest)))
+    wrong = writer._replace(write=lambda network, *rest: writer.write(Network(other), *rest))
+    monkeypatch.setitem(workflow.WRITERS, kind, wrong)
     with pytest.raises(UserError, match=f"The {kind} export of .* failed .*its output differs"):
         exported(weights, tmp_path, kind, half=half)
     assert not list(tmp_path.iterdir())

@@ -1,1 +1,1 @@
-"""Writing a model as ONNX, TorchScript or OpenVINO, and checking what was written."""
+"""Writing a model in the formats that others run, and checking what was written."""

@@ -1,18 +1,23 @@
 """What export.py does. An export is written aside and checked, and only then takes its place."""
 
 import tempfile
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
-from models.yolo import Model
 from utils.checkpoints.loading import build_model, load_checkpoint
-from utils.console import say, silence
+from utils.console import say, silence, warn
 from utils.datasets.description import read_names
+from utils.datasets.scan import load_dataset
+from utils.datasets.split import Dataset
 from utils.devices import select_device
 from utils.errors import UserError, require_extra
+from utils.exporting.accuracy import AccuracyCheck, Scores
 from utils.exporting.checking import (
     check_detections,
     check_predictions,
@@ -20,55 +25,82 @@ from utils.exporting.checking import (
     lenient_threshold,
     sample_images,
 )
+from utils.exporting.int8 import write_int8
+from utils.exporting.mobile import write_ncnn, write_tflite
 from utils.exporting.writers import write_onnx, write_openvino, write_torchscript
 from utils.exporting.yolov5 import refuse_other_parts, write_yolov5
 from utils.files import user_path
 from utils.inference.classes import map_classes
-from utils.inference.exported import OPENVINO_SUFFIX, failing_as, is_exported, load_exported
+from utils.inference.exported import NCNN_SUFFIX, OPENVINO_SUFFIX, failing_as, is_exported, load_exported
 from utils.inference.nms import NmsSettings
 from utils.inference.runtime import Network, open_weights
 from utils.options.export import ExportOptions, Format
 
 MAX_INPUT_PIXELS = 1 << 26  # in the whole batch: 160 images of 640 px
 
-_FORMATS = {
-    "onnx": (".onnx", write_onnx),
-    "torchscript": (".torchscript", write_torchscript),
-    "openvino": (OPENVINO_SUFFIX, write_openvino),
-    "yolov5": ("_yolov5.pt", write_yolov5),
+
+class Writer(NamedTuple):
+    ending: str
+    write: Callable[[Network, Tensor, Path, ExportOptions], None]
+    modules: tuple[str, ...] = ()  # that it needs, from the extra of the format's name
+
+
+WRITERS: dict[Format, Writer] = {
+    "onnx": Writer(".onnx", write_onnx, ("onnx", "onnxruntime")),
+    "torchscript": Writer(".torchscript", write_torchscript),
+    "openvino": Writer(OPENVINO_SUFFIX, write_openvino, ("onnx", "openvino")),
+    "ncnn": Writer(NCNN_SUFFIX, write_ncnn, ("pnnx", "ncnn")),
+    "tflite": Writer(".tflite", write_tflite, ("litert_torch", "ai_edge_litert")),
+    "yolov5": Writer("_yolov5.pt", write_yolov5),
 }
 
 
 def export(options: ExportOptions) -> list[Path]:
     """Write each of the weights in each format, and return the paths."""
     device = select_device(options.device)
-    if "openvino" in options.include:
-        require_extra("openvino", "onnx", "openvino")
-    if "onnx" in options.include:
-        require_extra("onnx", "onnx", "onnxruntime")
-    stems = [user_path(options.output or Path(name).parent) / Path(name).stem for name in options.weights]
-    if len(set(stems)) < len(stems):
+    for kind in options.include:
+        require_extra(kind, *WRITERS[kind].modules)
+    paths = [[_path(name, kind, options) for kind in options.include] for name in options.weights]
+    written = [path for formats in paths for path in formats]
+    if len(targets := {path.resolve() for path in written}) < len(written):
         raise UserError("Two of the weights have the same name, so one's exports would replace the other's")
-    targets = {Path(f"{stem}{_FORMATS[kind][0]}").resolve() for stem in stems for kind in options.include}
     for name in options.weights:
+        if is_exported(Path(name)):
+            raise UserError(f"{name} is an export already. Give the .pt weights")
         if user_path(name).resolve() in targets:
             raise UserError(f"An export would replace {name}. Give another --output")
 
-    paths = []
-    for name, stem in zip(options.weights, stems, strict=True):
-        network = _load(name, options)
-        images = sample_images(*_input_shape(network, options))
-        for kind in options.include:
-            paths.append(stem.with_name(stem.name + _FORMATS[kind][0]))
+    dataset = _load_dataset(options)
+    for name, formats in zip(options.weights, paths, strict=True):
+        exporter = _Exporter(_load_network(name, options), dataset, options, device)
+        for kind, path in zip(options.include, formats, strict=True):
             with failing_as(f"The {kind} export of {name} failed"), exact_float32():
-                difference = _write_checked(kind, network, images, paths[-1], options, device)
-            say(f"Exported {paths[-1]}. Its output is within {difference:.1e} of the model's")
-    return paths
+                difference, scores = exporter.write_checked(kind, path, options)
+            agreement = "" if options.int8 else f". Its output is within {difference:.1e} of the model's"
+            say(f"Exported {path}{agreement}")
+            if scores:
+                scores.report()
+            elif options.is_scored(kind):
+                say("To score it on val too, give --data")
+    return written
 
 
-def _load(name: str, options: ExportOptions) -> Network:
-    if is_exported(Path(name)):
-        raise UserError(f"{name} is an export already. Give the .pt weights")
+def _path(name: str, kind: Format, options: ExportOptions) -> Path:
+    folder = user_path(options.output or Path(name).parent)
+    return folder / f"{Path(name).stem}{'_int8' if options.int8 else ''}{WRITERS[kind].ending}"
+
+
+def _load_dataset(options: ExportOptions) -> Dataset | None:
+    """Where some export is scored. The others need only the names in --data, and none of its images."""
+    if not (options.data and any(map(options.is_scored, options.include))):
+        return None
+    dataset = load_dataset(options.data, ["train", "val"] if options.int8 else ["val"])
+    if options.int8 and dataset.splits["val"].overlaps_train:
+        warn("The images of val are also in train, so int8 is scored on images that it may be calibrated on")
+    return dataset
+
+
+def _load_network(name: str, options: ExportOptions) -> Network:
     network = open_weights(name)
     assert isinstance(network, Network)
     model = network.model
@@ -83,57 +115,59 @@ def _load(name: str, options: ExportOptions) -> Network:
     return network
 
 
-def _input_shape(network: Network, options: ExportOptions) -> tuple[int, int, int]:
-    height, width = network.preprocessing.announce_size(options.imgsz, int(network.model.stride.max()))
-    if options.batch_size * height * width > MAX_INPUT_PIXELS:
-        raise UserError(f"The input may have {MAX_INPUT_PIXELS:,} pixels in all. For more, export with --dynamic")
-    return options.batch_size, height, width
+class _Exporter:
+    """Writes one network in any format."""
 
+    def __init__(self, network: Network, dataset: Dataset | None, options: ExportOptions, device: torch.device) -> None:
+        size = network.preprocessing.announce_size(options.imgsz, int(network.model.stride.max()))
+        if options.batch_size * size[0] * size[1] > MAX_INPUT_PIXELS:
+            raise UserError(f"The input may have {MAX_INPUT_PIXELS:,} pixels in all. For more, export with --dynamic")
+        self.network, self.device, self.images = network, device, sample_images(options.batch_size, *size)
+        self.dataset = dataset and dataset.with_pixel_scale(network.preprocessing.pixel_scale)
+        self.accuracy = self.dataset and AccuracyCheck(network, self.dataset, size, device)
 
-def _write_checked(
-    kind: Format, network: Network, images: torch.Tensor, path: Path, options: ExportOptions, device: torch.device
-) -> float:
-    """Returns the largest difference from the model's output."""
-    if kind == "torchscript" and not options.dynamic:  # a trace fits any size, unless a user's block has fixed one
-        with suppress(UserError, ValueError):
-            return _write_checked(kind, network, images, path, options.model_copy(update={"dynamic": True}), device)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".exporting-", dir=path.parent) as staging:
-        draft = Path(staging) / path.name
-        _FORMATS[kind][1](network, images, draft, options)
-        difference = _check(draft, network.model, images, options, device)
-        if draft.is_dir():
-            path.mkdir(exist_ok=True)
-            for file in draft.iterdir():
-                file.replace(path / file.name)
-        else:
-            draft.replace(path)
-    return difference
+    def write_checked(self, kind: Format, path: Path, options: ExportOptions) -> tuple[float, Scores | None]:
+        """Returns the largest difference from the model's output, and the scores on val.
 
+        int8 and NMS are added after the first check, so that neither can hide a wrong network.
+        """
+        if kind == "torchscript" and not options.dynamic:  # a trace fits any size, unless a user's block has fixed one
+            with suppress(UserError, ValueError):
+                return self.write_checked(kind, path, options.model_copy(update={"dynamic": True}))
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=".exporting-", dir=path.parent) as staging:
+            draft = Path(staging) / path.name
+            WRITERS[kind].write(self.network, self.images, draft, options)
+            difference = self._compare(draft, options)
+            if options.int8 and self.dataset:
+                write_int8(self.network, self.images, draft, options, self.dataset.splits["train"])
+            scores = self.accuracy(draft) if self.accuracy and options.is_scored(kind) else None
+            if options.nms:
+                self._add_checked_nms(draft, options)
+            if draft.is_dir():
+                path.mkdir(exist_ok=True)
+                for file in draft.iterdir():
+                    file.replace(path / file.name)
+            else:
+                draft.replace(path)
+        return difference, scores
 
-def _check(draft: Path, model: Model, images: torch.Tensor, options: ExportOptions, device: torch.device) -> float:
-    """Run the file as detect.py would. NMS is added between two checks, so that it cannot hide a wrong network."""
-    if draft.suffix == ".pt":
-        return check_predictions(build_model(load_checkpoint(draft)), model, images, half=options.half)
-    exported, inputs = load_exported(draft, device), [images]
-    if options.dynamic:  # another batch, height and width than were traced
-        height, width = (side + exported.stride for side in images.shape[2:])
-        inputs.append(sample_images(2 if len(images) == 1 else 1, height, width))
-    difference = max(check_predictions(exported, model, batch, half=options.half) for batch in inputs)
-    if options.nms:
+    def _compare(self, draft: Path, options: ExportOptions) -> float:
+        """Run the file as detect.py would."""
+        model, inputs = self.network.model, [self.images]
+        exported = load_exported(draft, self.device) if is_exported(draft) else build_model(load_checkpoint(draft))
+        if options.dynamic:  # another batch, height and width than were traced
+            height, width = (side + int(model.stride.max()) for side in self.images.shape[2:])
+            inputs.append(sample_images(2 if len(self.images) == 1 else 1, height, width))
+        return max(check_predictions(exported, model, batch, half=options.half) for batch in inputs)
+
+    def _add_checked_nms(self, draft: Path, options: ExportOptions) -> None:
+        """The sample images show no objects, so NMS is first tried with a threshold that lets some boxes through."""
+        from utils.exporting.onnx_nms import with_nms  # imports onnx, which is an extra
+
         settings = NmsSettings(options.conf_thres, options.iou_thres, options.max_det, agnostic=options.agnostic_nms)
-        _add_checked_nms(draft, images, exported(images), settings, device)
-    return difference
-
-
-def _add_checked_nms(
-    draft: Path, images: torch.Tensor, predictions: torch.Tensor, settings: NmsSettings, device: torch.device
-) -> None:
-    """The sample images show no objects, so the graph is first tried with a threshold that lets some boxes through."""
-    from utils.exporting.onnx_nms import with_nms  # imports onnx, which is an extra
-
-    graph = draft.read_bytes()
-    for tried in replace(settings, conf=lenient_threshold(predictions)), settings:
-        draft.write_bytes(with_nms(graph, tried))
-        with silence():
-            check_detections(load_exported(draft, device)(images), predictions, tried)
+        graph, predictions = draft.read_bytes(), load_exported(draft, self.device)(self.images)
+        for tried in replace(settings, conf=lenient_threshold(predictions)), settings:
+            draft.write_bytes(with_nms(graph, tried))
+            with silence():
+                check_detections(load_exported(draft, self.device)(self.images), predictions, tried)

@@ -1,4 +1,4 @@
-"""One function for each format. Names and layout are YOLOv5 v6.1's: `images` in, `output` out."""
+"""TorchScript, ONNX and OpenVINO. Names and layout are YOLOv5 v6.1's: `images` in, `output` out."""
 
 import copy
 import io
@@ -19,7 +19,7 @@ from utils.inference.backends import (
     quiet_tracing,
 )
 from utils.inference.runtime import Network
-from utils.options.export import ExportOptions
+from utils.options.export import DEFAULT_OPSET, INT8_OPSET, ExportOptions
 
 if TYPE_CHECKING:
     from onnx import ModelProto
@@ -53,19 +53,22 @@ def write_torchscript(network: Network, images: Tensor, path: Path, options: Exp
 
 
 def write_onnx(network: Network, images: Tensor, path: Path, options: ExportOptions) -> None:
-    path.write_bytes(_to_onnx(network, images, options, half=options.half).SerializeToString())
+    path.write_bytes(to_onnx(network, images, options, half=options.half).SerializeToString())
 
 
 def write_openvino(network: Network, images: Tensor, folder: Path, options: ExportOptions) -> None:
-    openvino = import_openvino()
-    converted = openvino_core().read_model(_to_onnx(network, images, options, half=False).SerializeToString())
-    for key, text in _metadata(network, images).items():
-        converted.set_rt_info(text, [OPENVINO_METADATA, key])
-    folder.mkdir()
-    openvino.save_model(converted, folder / f"{folder.name.rsplit('_', 2)[0]}.xml", compress_to_fp16=options.half)
+    save_openvino(to_onnx(network, images, options, half=False), folder, half=options.half)
 
 
-def _to_onnx(network: Network, images: Tensor, options: ExportOptions, *, half: bool) -> "ModelProto":
+def save_openvino(graph: "ModelProto", folder: Path, *, half: bool) -> None:
+    converted = openvino_core().read_model(graph.SerializeToString())
+    for entry in graph.metadata_props:
+        converted.set_rt_info(entry.value, [OPENVINO_METADATA, entry.key])
+    folder.mkdir(exist_ok=True)
+    import_openvino().save_model(converted, folder / f"{folder.name.rsplit('_', 2)[0]}.xml", compress_to_fp16=half)
+
+
+def to_onnx(network: Network, images: Tensor, options: ExportOptions, *, half: bool) -> "ModelProto":
     import onnx
 
     dtype = torch.float16 if half else torch.float32
@@ -79,18 +82,17 @@ def _to_onnx(network: Network, images: Tensor, options: ExportOptions, *, half: 
             input_names=[INPUT],
             output_names=[OUTPUT],
             dynamic_axes=axes if options.dynamic else None,
-            opset_version=options.opset,
+            opset_version=options.opset or (INT8_OPSET if options.int8 else DEFAULT_OPSET),
             dynamo=False,
         )
     graph = onnx.load_from_string(content.getvalue())
     graph.graph.output[0].type.tensor_type.shape.dim[2].dim_value = network.model.head.no  # the trace loses it
-    onnx.helper.set_model_props(graph, _metadata(network, images))
+    onnx.helper.set_model_props(graph, {key: repr(value) for key, value in metadata_of(network, images).items()})
     return graph
 
 
-def _metadata(network: Network, images: Tensor) -> dict[str, str]:
-    values = {"names": dict(enumerate(network.model.names)), "imgsz": list(images.shape[2:])} | _facts(network)
-    return {key: repr(value) for key, value in values.items()}
+def metadata_of(network: Network, images: Tensor) -> dict[str, Any]:
+    return {"names": dict(enumerate(network.model.names)), "imgsz": list(images.shape[2:])} | _facts(network)
 
 
 def _facts(network: Network) -> dict[str, Any]:

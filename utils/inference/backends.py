@@ -18,12 +18,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from utils.boxes import box_scale
 from utils.downloads import check_expansion
 from utils.errors import UserError, require_extra
+from utils.yaml_file import read_yaml
 
 METADATA_KEYS = ("names", "stride", "imgsz", "pixel_scale", "nms_conf")
 TORCHSCRIPT_METADATA = "config.txt"
 OPENVINO_METADATA = "model_info"
+NCNN_METADATA = "metadata.yaml"
+TFLITE_METADATA = "metadata.txt"
 
 _OPENVINO_TELEMETRY = "openvino_telemetry"
 _TRACE_PLUMBING = {"Constant", "GetAttr", "ListConstruct", "ListUnpack", "TupleConstruct", "TupleUnpack", "NumToTensor"}
@@ -78,6 +82,7 @@ def open_onnx(path: Path, device: torch.device) -> Backend:
     settings = onnxruntime.SessionOptions()
     settings.intra_op_num_threads = torch.get_num_threads()
     settings.add_session_config_entry("session.intra_op.allow_spinning", "0")  # between runs, others need the cores
+    settings.add_session_config_entry("session.x64quantprecision", "1")  # or int8 sums saturate on CPUs without VNNI
     settings.log_severity_level = 4  # errors are raised, and need not be printed too
     providers: list[Any] = ["CPUExecutionProvider"]
     if device.type == "cuda" and "CUDAExecutionProvider" in onnxruntime.get_available_providers():
@@ -129,6 +134,56 @@ def open_openvino(path: Path, device: torch.device) -> Backend:
         if model.has_rt_info([OPENVINO_METADATA, key])
     }
     return Backend(lambda images: torch.from_numpy(compiled(_array(images))[0]), shape, _literals(metadata))
+
+
+def open_ncnn(folder: Path, device: torch.device) -> Backend:
+    require_extra("ncnn", "ncnn")
+    import ncnn
+
+    metadata, network = read_yaml(folder / NCNN_METADATA), ncnn.Net()
+    network.opt.num_threads = torch.get_num_threads()
+    # Left to itself it computes in 16 bits on some CPUs, which moves boxes by pixels.
+    for setting in "fp16_packed", "fp16_storage", "fp16_arithmetic", "bf16_storage":
+        setattr(network.opt, f"use_{setting}", False)
+    if network.load_param(str(folder / "model.ncnn.param")) or network.load_model(str(folder / "model.ncnn.bin")):
+        raise ValueError("NCNN cannot load it")
+
+    def run(images: Tensor) -> Tensor:
+        image = _array(images[0])  # a Mat only borrows it
+        with network.create_extractor() as extractor:
+            extractor.input(network.input_names()[0], ncnn.Mat(image).clone())
+            status, output = extractor.extract(network.output_names()[0])
+            if status:
+                raise ValueError(f"NCNN ended with status {status}")
+            return torch.from_numpy(np.array(output))[None]
+
+    return Backend(run, [1, 3, *map(int, metadata["imgsz"])], metadata)
+
+
+def open_tflite(path: Path, device: torch.device) -> Backend:
+    """As in YOLOv5's files, the input has its channels last, and boxes are shares of its width and height."""
+    require_extra("tflite-runtime", "ai_edge_litert")
+    from ai_edge_litert.interpreter import Interpreter
+
+    interpreter = Interpreter(model_content=path.read_bytes(), num_threads=torch.get_num_threads())
+    interpreter.allocate_tensors()
+    source, output = interpreter.get_input_details()[0], interpreter.get_output_details()[0]
+    batch, height, width, channels = source["shape"].tolist()
+    metadata = {}
+    if zipfile.is_zipfile(path):  # the format allows a zip of files at its end
+        with zipfile.ZipFile(path) as archive:
+            record = archive.infolist()[0]
+            check_expansion(path, record.file_size, path.stat().st_size)
+            metadata = ast.literal_eval(archive.read(record).decode())
+
+    def run(images: Tensor) -> Tensor:
+        interpreter.set_tensor(source["index"], _array(images.permute(0, 2, 3, 1)))
+        interpreter.invoke()
+        predictions = interpreter.get_tensor(output["index"])
+        predictions[..., :4] *= box_scale((height, width))
+        return torch.from_numpy(predictions)
+
+    return Backend(run, [batch, channels, height, width], metadata)
 
 
 def open_torchscript(path: Path, device: torch.device) -> Backend:

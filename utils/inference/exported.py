@@ -10,13 +10,28 @@ from torch import Tensor
 
 from utils.console import warn
 from utils.errors import UserError
-from utils.inference.backends import Backend, open_onnx, open_onnx_with_opencv, open_openvino, open_torchscript
+from utils.inference.backends import (
+    Backend,
+    open_ncnn,
+    open_onnx,
+    open_onnx_with_opencv,
+    open_openvino,
+    open_tflite,
+    open_torchscript,
+)
 from utils.inference.preprocessing import Preprocessing
 
-OPENVINO_SUFFIX = "_openvino_model"
+OPENVINO_SUFFIX, NCNN_SUFFIX = "_openvino_model", "_ncnn_model"
 ASSUMED_STRIDE = 64  # for a file that does not say: right for models of three levels and of four
 
-_OPENERS = {".onnx": open_onnx, ".torchscript": open_torchscript, ".xml": open_openvino, OPENVINO_SUFFIX: open_openvino}
+_OPENERS = {
+    ".onnx": open_onnx,
+    ".torchscript": open_torchscript,
+    ".xml": open_openvino,
+    OPENVINO_SUFFIX: open_openvino,
+    NCNN_SUFFIX: open_ncnn,
+    ".tflite": open_tflite,
+}
 
 
 class Exported:
