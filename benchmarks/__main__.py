@@ -19,7 +19,7 @@ from utils.console import say, warn
 from utils.errors import UserError, did_you_mean
 from utils.options.base import Flag, Options, Text
 
-OWN_TABLES = "losses", "growth"
+OWN_TABLES = "losses", "growth", "formats"
 
 
 class BenchmarkOptions(Options):
@@ -63,6 +63,10 @@ def benchmark(options: BenchmarkOptions) -> None:
             from benchmarks.growth import print_growth
 
             print_growth(workspace)
+        if "formats" in options.only:
+            from benchmarks.formats import print_formats
+
+            print_formats(workspace, options.repeats)
 
 
 def compare(row: Row, sides: list[Side], repeats: int) -> str:
