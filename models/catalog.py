@@ -88,8 +88,10 @@ def find_block(name: str, registered_blocks: list[str] | None) -> Block:
         block = REGISTERED.get(name) or (None if name in (registered_blocks or []) else BLOCKS.get(name))
     if not block:
         problem = "the model has its own code for this module" if name in BLOCKS else "unknown module"
+        spellings = [known for known in BLOCKS | REGISTERED if known != name and known.lower() == name.lower()]
+        advice = f"Did you mean '{spellings[0]}'? If not, register" if spellings else "Register"
         raise UserError(
-            f"{problem}. Register its class with register_block or register_head in a Python file, "
+            f"{problem}. {advice} its class with register_block or register_head in a Python file, "
             "and pass that file as --plugin (see docs/plugins.md)"
         )
     return block

@@ -186,7 +186,7 @@ def _apply(edits: list[Edit], values: Mapping[str, Any], source: str) -> dict[st
 def _find(targets: _Targets, rows: Mapping[int, Row | None], source: str) -> list[int]:
     found = []
     for target in _as_list(targets):
-        matches = [index for index, row in rows.items() if target == index or (row and target == row.block)]
+        matches = [index for index, row in rows.items() if str(target) in (str(index), row and row.block)]
         if not matches:
             raise UserError(f"{source}: an edit names {target!r:.40}, but the base has no such row or module left")
         found += matches

@@ -58,7 +58,7 @@ def test_before_changes_one_reader_and_after_changes_all():
 def test_rows_are_named_by_number_or_module_and_keep_what_the_edit_leaves_out():
     model = resolved(
         {"replace": 8, "module": "C3TR"},
-        {"remove": [2, "SPPF"]},
+        {"remove": ["2", "SPPF"]},
         {"before": "Detect", "module": "ECA", "args": [3]},
         {"replace": 19, "from": [-1, 14, 6]},
     )

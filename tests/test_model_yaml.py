@@ -72,6 +72,7 @@ def test_code_is_refused_and_not_run(tmp_path, monkeypatch, old, new):
     [
         (around([-1, 1, "SPFF", [16]]), r"layer 2 \(SPFF\): unknown module. Register .* as --plugin"),
         (around([-1, 1, "C2f", [16]]), "^(?!.*C3).*unknown module"),  # no guess at another block
+        (around([-1, 1, "conv", [16]]), "unknown module. Did you mean 'Conv'"),
         (around([5, 1, "Conv", [16]]), "'from' is 5, but must name an earlier layer"),
         (around([-1, 1, "Conv"]), r"row 3 of backbone is not \[from, repeats"),
         (around([-1, 1, "Conv", []]), "first argument must be the number of output channels"),

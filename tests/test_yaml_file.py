@@ -1,7 +1,7 @@
 import pytest
 
 from utils.errors import UserError
-from utils.yaml_file import MAX_BYTES, find_yaml, read_yaml
+from utils.yaml_file import MAX_BYTES, find_yaml, parse_yaml, read_yaml
 
 CLEAN = "rate: 1e-3\ncount: 010\nnames: [no, 고양이]\n"
 
@@ -54,3 +54,11 @@ def test_a_users_file_comes_before_the_bundled_one(tmp_path, monkeypatch):
     assert read_yaml(find_yaml("hyp.eiou.yaml", "hyp")) == {"iou_type": "eiou"}
     (tmp_path / "hyp.eiou.yaml").write_text("lr0: 0.5")
     assert read_yaml(find_yaml("hyp.eiou.yaml", "hyp")) == {"lr0": 0.5}
+
+
+@pytest.mark.parametrize(
+    ("text", "advice"), [("a:\n\t- 1", "Replace the tab"), ("```yaml\na: 1\n```", "Delete the lines")]
+)
+def test_what_pasting_adds_is_named(text, advice):
+    with pytest.raises(UserError, match=advice):
+        parse_yaml(text, "mine.yaml")

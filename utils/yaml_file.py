@@ -18,6 +18,10 @@ CHARACTERS_PER_VALUE = 100  # longer text counts as several values
 MAX_DEPTH = 32
 
 BACKSLASH_ADVICE = "In double quotes a backslash is an escape: use / or single quotes"
+_ADVICE: dict[str | None, str] = {  # by PyYAML's message
+    "found character '\\t' that cannot start any token": ". Replace the tab with spaces",
+    "found character '`' that cannot start any token": ". Delete the lines with ```",
+}
 
 
 class _TextLoader(yaml.SafeLoader):
@@ -90,7 +94,7 @@ def parse_yaml(content: str | bytes, source: str, *, as_text: bool = False) -> A
     except yaml.MarkedYAMLError as error:
         line = f":{error.problem_mark.line + 1}" if error.problem_mark else ""
         is_escape = "double-quoted" in (error.context or "") and "escape" in (error.problem or "")  # "C:\Users"
-        advice = f". {BACKSLASH_ADVICE}" if is_escape else _odd_spaces(content)
+        advice = f". {BACKSLASH_ADVICE}" if is_escape else _ADVICE.get(error.problem) or _odd_spaces(content)
         raise UserError(f"{source}{line}: {error.problem}{advice}") from None
     except (ValueError, OverflowError):  # an escape such as \Uabcdef01, which is no character
         raise UserError(f"{source}: a value cannot be read. {BACKSLASH_ADVICE}") from None
