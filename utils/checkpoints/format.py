@@ -15,7 +15,7 @@ from utils.wording import counted
 from utils.yaml_file import MAX_DEPTH, MAX_VALUES
 
 FORMAT = "yolov5-iou"
-VERSION = 2  # 2 added `pixel_scale`, and `module_settings` and `registered_blocks` in the architecture
+VERSION = 2  # 2 added `pixel_scale` and `trained_images`, and `module_settings` and `registered_blocks` in the model
 MAX_CHARACTERS = 1 << 24  # of text in one part, counted at each reference to it
 
 _FIELDS: dict[str, Any] = {
@@ -26,6 +26,7 @@ _FIELDS: dict[str, Any] = {
     "options": dict | None,
     "training": dict | None,
     "pixel_scale": float | None,
+    "trained_images": Tensor | None,
 }
 
 
@@ -38,6 +39,7 @@ class Checkpoint:
     options: dict[str, Any] | None = None  # the run's
     training: dict[str, Any] | None = field(default=None, repr=False)  # what the trainer needs to resume
     pixel_scale: float | None = None  # the 16-bit value that was white in training; None where images had 8 bits
+    trained_images: Tensor | None = field(default=None, repr=False)  # train's `content_keys`, where it has them
     source: str = field(default="the checkpoint", compare=False)  # the file that it came from, for errors
 
 
@@ -72,7 +74,7 @@ def checked(checkpoint: Checkpoint) -> Checkpoint:
     """`checkpoint`, after checking the type of each part."""
     for key, kind in _FIELDS.items():
         value = getattr(checkpoint, key)
-        if not isinstance(value, kind) or not (key in ("weights", "training") or _is_plain(value)):
+        if not isinstance(value, kind) or not (key in ("weights", "training") or _is_dense(value) or _is_plain(value)):
             raise UserError(f"{checkpoint.source}: '{key}' is missing, too large, or not made of plain values")
     if not all(isinstance(key, str) and _is_dense(tensor) for key, tensor in checkpoint.weights.items()):
         raise UserError(f"{checkpoint.source}: its weights are not all ordinary tensors")

@@ -1,5 +1,6 @@
 """The dataset YAML: where each split's images and labels are, and what the classes are called."""
 
+import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,6 +16,7 @@ SPLITS = ("train", "val", "test")
 MAX_CLASSES = 100_000
 
 _NOTHING: tuple[object, ...] = (None, "", "~", "null", "Null", "NULL", "None", [])
+_SHARE = re.compile(r"\s*(-?0?[.,]\d+|-?\d+(?:[.,]\d+)?(?=\s*%))\s*(%?)\s*")  # 2024 or 1.5 is a folder
 
 
 class SplitPart(NamedTuple):
@@ -34,6 +36,7 @@ class Description:
     file: Path
     root: str  # the `path` key
     splits: dict[str, tuple[SplitPart, ...]]
+    shares: dict[str, float]  # of the splits that are held out of train; their `splits` are train's
     names: list[str] | None
     class_count: int | None
     download: list[str]
@@ -85,10 +88,13 @@ def read_description(data: str | Path) -> Description:
     file = Path(absolute(find_yaml(data, "data")))
     values = {key: value for key, value in read_yaml(file, as_text=True).items() if value not in _NOTHING}
     try:
+        shares = _shares(values)
+        values |= dict.fromkeys(shares, values.get("train"))
         return Description(
             file=file,
             root=_text("path", values.pop("path", "")),
             splits={split: _parts(split, values.pop(split)) for split in SPLITS if split in values},
+            shares=shares,
             names=_names(values.pop("names")) if "names" in values else None,
             class_count=_whole_number("nc", values.pop("nc"), lowest=1) if "nc" in values else None,
             download=[str(address).strip() for address in _one_or_more(values.pop("download", []))],
@@ -99,6 +105,17 @@ def read_description(data: str | Path) -> Description:
         )
     except UserError as error:
         raise UserError(f"{file}: {error}") from None
+
+
+def _shares(values: dict[str, Any]) -> dict[str, float]:
+    """From `val: 0.2` or `val: 20%`."""
+    found = {split: match for split in SPLITS if (match := _SHARE.fullmatch(str(values.get(split))))}
+    shares = {split: float(match[1].replace(",", ".")) / (100 if match[2] else 1) for split, match in found.items()}
+    if shares and ("train" in shares or "train" not in values):
+        raise UserError("to hold out a share, 'train' must name all the images, as in 'train: images' and 'val: 0.2'")
+    if shares and not (min(shares.values()) > 0 and sum(shares.values()) < 1):
+        raise UserError("the shares of 'val' and 'test' must be above 0, and together below 1, as in 'val: 0.2'")
+    return shares
 
 
 def _one_or_more(value: Any) -> list[Any]:

@@ -62,7 +62,10 @@ class Locator:
                     + f"write the paths like this: {example}"
                 )
         tried = dict.fromkeys(path for root in self.roots for path in candidates(root, entry))
-        raise MissingError(f"{self.file}: '{entry}' was not found. Tried:" + "".join(f"\n    {path}" for path in tried))
+        hint = " For a share of train, write 0.2 or 20%." if entry.replace(".", "", 1).isdigit() else ""
+        raise MissingError(
+            f"{self.file}: '{entry}' was not found.{hint} Tried:" + "".join(f"\n    {path}" for path in tried)
+        )
 
     def choose(self, subject: str, paths: Iterable[str]) -> str:
         """The one of these existing paths that is meant. One in the YAML's folder goes before those outside."""

@@ -12,6 +12,7 @@ from utils.console import say, warn
 from utils.datasets.coco import CocoFile, category_ids
 from utils.datasets.description import SplitPart, read_description
 from utils.datasets.faults import Faults, MissingError
+from utils.datasets.holdout import hold_out
 from utils.datasets.image_sets import find_images
 from utils.datasets.overlap import checksums_of, common_images
 from utils.datasets.parts import Cataloguer
@@ -65,6 +66,7 @@ def load_dataset(
         except UserError as error:
             scan.faults.fatal.append(str(error))
     skipped = scan.faults.settle(description.file, skip_bad)
+    found = scan.held_out(found)
 
     names = scan.cataloguer.classes.names
     if single_cls and len(names) > 1:
@@ -81,7 +83,10 @@ def load_dataset(
 
     for name, split in dataset.splits.items():
         parts = [scan.catalogues[part] for part in dict.fromkeys(description.splits[name])]
-        say(summarise_split(name, split, [part.places for part in parts], Skipped.total_of(p.skipped for p in parts)))
+        places, unread = [part.places for part in parts], Skipped.total_of(part.skipped for part in parts)
+        if share := description.shares.get(name):
+            places = [f"{share * 100:g}% of the {place}" for place in places]
+        say(summarise_split(name, split, places, unread))
     if dataset.pixel_scale and len(splits) > 1:  # val.py prefers the scale of its weights, and prints it itself
         say(describe_pixel_scale(dataset.pixel_scale))
     for warning in dict.fromkeys(text for catalogue in scan.catalogues.values() for text in catalogue.warnings):
@@ -108,7 +113,7 @@ class _Scan:
             if part not in self.catalogues:
                 self.catalogues[part] = self.cataloguer(part, self.faults)
         items = [item for part in parts for item in self.catalogues[part].items]
-        items, notes = _settle_repeats(items, self.faults, keep=name == "train")
+        items, notes = _settle_repeats(items, self.faults, keep=name == "train" or name in self.description.shares)
         key = parts, len(items)
         if key not in self._by_parts:
             self._by_parts[key] = read_items(items, name, self.faults, decode=self.decode)
@@ -137,6 +142,18 @@ class _Scan:
                 "train on them and score them, or 'iscrowd: ignore' if they are real crowds"
             )
         return split
+
+    def held_out(self, splits: dict[str, Split]) -> dict[str, Split]:
+        """Until here, train and the splits that are a share of it all have the same images."""
+        shares = self.description.shares
+        names = [name for name in splits if shares and (name == "train" or name in shares)]
+        if not names:
+            return splits
+        sides = hold_out(splits[names[0]], shares)
+        for name in names:
+            checksums = {file: self.read[name].checksums[file] for file in sides[name].files}
+            self.read[name] = self.read[name]._replace(checksums=checksums)
+        return splits | {name: sides[name] for name in names}
 
     def coco_files(self, splits: Sequence[str]) -> list[CocoFile]:
         entries = [part.coco_file for part in self.description.parts(splits) if part.coco_file]
@@ -167,7 +184,7 @@ class _Scan:
         """Leave the images of val and test out of train, unless the YAML asks for them or no label would be left."""
         whole, checksums = dataset.splits["train"], self.read["train"].checksums
         splits, overlap = dict(dataset.splits), {}
-        for name in ("val", "test"):
+        for name in (name for name in ("val", "test") if name not in self.description.shares):
             theirs = self.read[name].checksums if name in self.read else checksums_of(self._files(name, parse=True))
             if copies := common_images(checksums, theirs):
                 overlap[name], train = copies, splits["train"]
@@ -182,6 +199,8 @@ class _Scan:
 
     def is_train(self, name: str) -> bool:
         """Whether `without_overlap` would leave this split's images in train. It reads no labels of train."""
+        if name in self.description.shares:
+            return False
         if self._is_named_in_train(name):
             return True
         files, theirs = sorted(set(self._files("train"))), self.read[name].checksums

@@ -56,6 +56,7 @@ class Split:
     mended: dict[str, int] = field(default_factory=dict)  # what the scan mended or noticed, and how often
     pixel_scale: float | None = None  # the value that is white in images of more than 8 bits; None scales each alone
     overlaps_train: bool = False  # of val and test: every score of the split must come with OVERLAP_NOTE
+    content_keys: np.ndarray | None = None  # (n,) int64 digests of the images, where a share of them is held out
     damage: DamageLog = field(default_factory=DamageLog)
     skip_bad: bool = False
 
@@ -99,6 +100,7 @@ class Split:
             starts=starts_of(np.diff(self.starts)[images]),
             point_starts=starts_of(point_counts[rows]),
             points=self.points[rows.repeat(point_counts)],
+            content_keys=None if self.content_keys is None else self.content_keys[images],
             unlabelled=sorted(set(self.unlabelled).intersection(files)),
             **{name: getattr(self, name)[rows] for name in ("classes", "boxes", "areas", "crowd", "difficult")},
         )

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from utils.datasets.near_copies import near_copies, read_thumbnails
 from utils.datasets.overlap import checksums_of, common_images
 from utils.datasets.split import Dataset, Split
 from utils.media.listing import Skipped
@@ -50,10 +51,27 @@ def describe_dataset(dataset: Dataset) -> str:
         if name != "train" and "train" in dataset.splits:
             effect = f", so {name} will score too high" if split.overlaps_train else ", left out of train"
             findings.append(_finding(f"Images in both train and {name}", _pairs(dataset.overlap.get(name, {})), effect))
+    findings += _near_copy_findings(dataset)
     if {"val", "test"} <= dataset.splits.keys():
         copies = common_images(*(checksums_of(dataset.splits[name].files) for name in ("val", "test")))
         findings.append(_finding("Images in both val and test", _pairs(copies)))
     return "\n\n".join([*tables, "\n".join(findings)])
+
+
+def _near_copy_findings(dataset: Dataset) -> list[str]:
+    """The images of val and test that train has resized, re-encoded or mirrored."""
+    scored = {name: split for name, split in dataset.splits.items() if name != "train" and not split.overlaps_train}
+    if not scored or "train" not in dataset.splits:
+        return []
+    train, findings = dataset.splits["train"], []
+    trained = read_thumbnails(train, range(len(train)))
+    for name, split in scored.items():
+        pairs = near_copies(read_thumbnails(split, range(len(split))), trained).tolist()
+        twins = {split.files[own]: train.files[other] for own, other in pairs}
+        effect = f", so {name} may score too high. 'val: 0.2' keeps near-copies on one side"
+        lines = [f"{file} looks like {twin}" for file, twin in sorted(twins.items())]
+        findings.append(_finding(f"Images in {name} with a near-copy in train", lines, effect))
+    return findings
 
 
 def _findings(title: str, by_split: dict[str, list[str]]) -> list[str]:

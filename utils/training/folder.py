@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 
 from models.yolo import Model
 from utils.boxes import box_scale, xywh2xyxy, xyxy2xywh
@@ -141,8 +142,11 @@ def optional_file() -> Iterator[None]:
         warn(f"a report could not be written: {error}")
 
 
-def ema_checkpoint(average: Model, hyp: Hyp, options: TrainOptions, pixel_scale: float | None) -> Checkpoint:
+def ema_checkpoint(average: Model, hyp: Hyp, options: TrainOptions, train: Split) -> Checkpoint:
     """What best.pt holds, and what is validated."""
     weights = {key: as_stored(tensor).to("cpu", copy=True).contiguous() for key, tensor in average.state_dict().items()}
     settings = {name: value for name, value in options.as_dict().items() if name not in PATH_OPTIONS}
-    return Checkpoint(average.yaml, list(average.names), weights, hyp.as_dict(), settings, pixel_scale=pixel_scale)
+    checkpoint = Checkpoint(average.yaml, list(average.names), weights, hyp.as_dict(), settings)
+    checkpoint.pixel_scale = train.pixel_scale
+    checkpoint.trained_images = None if train.content_keys is None else torch.from_numpy(train.content_keys)
+    return checkpoint

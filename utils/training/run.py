@@ -178,7 +178,7 @@ class Run:
         return is_due or epoch + 1 == self.options.epochs
 
     def _ema_checkpoint(self) -> Checkpoint:
-        return ema_checkpoint(self.learner.average.model, self.hyp, self.options, self.data.dataset.pixel_scale)
+        return ema_checkpoint(self.learner.average.model, self.hyp, self.options, self.data.dataset.splits["train"])
 
     def _runtime_with(self, checkpoint: Checkpoint) -> NetworkRuntime:
         self._runtime = self._runtime or NetworkRuntime(self.learner.average.model, self.ranks.device)
