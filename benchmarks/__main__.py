@@ -17,9 +17,11 @@ from benchmarks.workspace import Workspace
 from utils.command import run_command
 from utils.console import say, warn
 from utils.errors import UserError, did_you_mean
+from utils.files import new_run_folder
 from utils.options.base import Flag, Options, Text
 
 OWN_TABLES = "losses", "growth", "formats"
+LONG_TABLES = "accuracy", "scratch"  # only where they are named
 
 
 class BenchmarkOptions(Options):
@@ -36,14 +38,18 @@ class BenchmarkOptions(Options):
     device: Text = "cpu"
     """cpu, or a GPU number such as 0"""
     repeats: PositiveInt = 3
-    """Timed runs of each row and side, after one that warms caches and measures memory"""
+    """Timed runs of each row and side, after one that warms caches and measures memory; for accuracy, seeds"""
     only: Annotated[list[str], Flag(metavar="ROW")] = [*ROWS, *OWN_TABLES]
-    """The rows to run"""
+    """The rows to run; accuracy and scratch, which take hours on a CPU, run only where they are named"""
+    suite: Annotated[list[str], Flag(metavar="DATA@IMGSZ")] = ["shapes.yaml@128"]
+    """The datasets of accuracy and scratch, each with its image size"""
+    output: Path | None = None
+    """The folder for their results and plot; by default a new one. Runs that it already holds are not repeated"""
 
 
 def benchmark(options: BenchmarkOptions) -> None:
     for name in options.only:
-        if name not in (known := [*ROWS, *OWN_TABLES]):
+        if name not in (known := [*ROWS, *OWN_TABLES, *LONG_TABLES]):
             raise UserError(f"There is no row '{name}'.{did_you_mean(name, known)}")
     with tempfile.TemporaryDirectory() as scratch:
         workspace = Workspace(Path(scratch), options.data, options.other_data, options.weights, options.device)
@@ -67,6 +73,16 @@ def benchmark(options: BenchmarkOptions) -> None:
             from benchmarks.formats import print_formats
 
             print_formats(workspace, options.repeats)
+        if set(LONG_TABLES) & set(options.only):
+            from benchmarks.accuracy import make_tasks, print_from_scratch, print_time_to_accuracy
+
+            output = options.output or new_run_folder(Path("runs/benchmark"), "exp")
+            output.mkdir(parents=True, exist_ok=True)
+            tasks = make_tasks(options.suite, workspace, output)
+            if "accuracy" in options.only:
+                print_time_to_accuracy(tasks, baseline, options.repeats)
+            if "scratch" in options.only:
+                print_from_scratch(tasks, options.repeats)
 
 
 def compare(row: Row, sides: list[Side], repeats: int) -> str:

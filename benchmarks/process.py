@@ -1,5 +1,6 @@
 """The time and memory of whole processes."""
 
+import os
 import subprocess
 import tempfile
 import time
@@ -30,6 +31,14 @@ class Job:
 def seconds(job: Job) -> float:
     took, output = run(job, subprocess.Popen.wait)
     return float(output.split()[-1]) if job.times_itself else took
+
+
+def cpu_seconds(job: Job) -> float:
+    """User and system time, of all its processes."""
+    before = os.times()
+    run(job)
+    after = os.times()
+    return after.children_user + after.children_system - before.children_user - before.children_system
 
 
 def peak_memory(job: Job) -> int:

@@ -29,6 +29,11 @@ def _train(side: Side, *flags: object) -> Job:
     return side.job("train", "--data", side.workspace.data, "--weights", side.workspace.weights, *flags)
 
 
+def _train_in_float32(side: Side) -> Job:
+    """The peer has no such flag: on a CPU it knows no other precision."""
+    return _train(side, "--epochs", 3, "--batch-size", 16, *([] if side.is_peer else ["--precision", "fp32"]))
+
+
 def _val(side: Side, *flags: object, weights: Path | None = None) -> Job:
     return side.job("val", "--data", side.workspace.data, "--weights", weights or side.workspace.weights, *flags)
 
@@ -87,6 +92,7 @@ def _runs_one_by_one(side: Side) -> Job:
 
 ROWS = {
     "train": Row("`train.py --epochs 3 --batch 16`", lambda side: _train(side, "--epochs", 3, "--batch-size", 16)),
+    "train-fp32": Row("The same with `--precision fp32`", _train_in_float32),
     "val": Row("`val.py`", _val),
     "detect": Row("`detect.py`", _detect),
     "help": Row("`train.py --help`", lambda side: side.job("train", "--help")),
