@@ -8,13 +8,11 @@ import torch
 
 from models.levels import DenseLevel
 from tests.test_loss import load_case, make_loss
-from tests.training_support import assert_same_run, results, tiny_setup, train_in
+from tests.training_support import assert_same_run, results, stop_after_one_epoch, tiny_setup, train_in
 from utils import assign
 from utils.assign import ASSIGNERS, Assignment, Grid, register_assigner, simota
 from utils.errors import UserError
 from utils.metrics import loss_names
-from utils.options.train import TrainOptions
-from utils.training.workflow import train
 
 ONE_LEVEL = Grid(torch.full((1, 1, 2), 4.0), torch.tensor([8.0]), torch.tensor([[8, 8]]), anchor_t=4)
 
@@ -113,13 +111,7 @@ def test_simota_takes_an_empty_batch_and_lets_nan_through():
 def test_a_run_with_simota_resumes_exactly(tmp_path):
     options = tiny_setup(tmp_path) | {"set": ["assigner=simota"]}
     whole = train_in(tmp_path / "whole", options)
-
-    def stop(finished):
-        raise KeyboardInterrupt
-
-    with pytest.raises(KeyboardInterrupt):
-        train(TrainOptions.from_keywords(options | {"project": tmp_path, "name": "parts"}), on_epoch=stop)
-    assert len(results(tmp_path / "parts")) == 1
+    stop_after_one_epoch(tmp_path / "parts", options)
     assert_same_run(whole, train_in(tmp_path / "parts", {"resume": tmp_path / "parts"}))
     assert results(whole)[0] != results(train_in(tmp_path / "plain", options, set=[]))[0]
 

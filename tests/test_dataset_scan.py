@@ -104,8 +104,8 @@ def test_an_image_listed_twice_is_trained_on_twice_and_scored_once(tmp_path):
     train, val = dataset.splits.values()
     assert below(tmp_path / "images", train.files) == ["1.jpg", "b/2.jpg", "b/2.jpg"]
     assert len(set(train.image_ids)) == 3
-    assert train.mended == {scan.REPEATS_KEPT: 1}
-    assert (val.image_ids, val.mended) == ([1, 2], {scan.REPEATS_DROPPED: 1})
+    assert train.notes == {scan.REPEATS_KEPT: 1}
+    assert (val.image_ids, val.notes) == ([1, 2], {scan.REPEATS_DROPPED: 1})
 
 
 def test_an_image_with_two_sets_of_labels_is_a_fault(tmp_path):
@@ -117,7 +117,7 @@ def test_an_image_with_two_sets_of_labels_is_a_fault(tmp_path):
 def test_two_formats_of_one_image_share_its_labels(tmp_path):
     one_image(tmp_path)
     split = load(write(tmp_path, {"images/a.png": IMAGE}))
-    assert (split.image_ids, len(split.boxes), split.mended) == (["a.jpg", "a.png"], 2, {scan.SHARED_LABELS: 1})
+    assert (split.image_ids, len(split.boxes), split.notes) == (["a.jpg", "a.png"], 2, {scan.SHARED_LABELS: 1})
 
 
 def test_ids_stay_distinct(tmp_path):

@@ -1,4 +1,4 @@
-"""Attention, fusion, activations, the decoupled head and backbones: worked values, and whole runs."""
+"""Attention, fusion, activations, the decoupled head and backbones, against worked values."""
 
 import math
 

@@ -16,14 +16,13 @@ import train
 from models.catalog import REGISTERED
 from tests.support import ROOT, run_script
 from tests.test_distributed import LOOPBACK
-from tests.training_support import as_flags, assert_same_run, results, tiny_setup, train_in
+from tests.training_support import as_flags, assert_same_run, results, stop_after_one_epoch, tiny_setup, train_in
 from utils import plugins
 from utils.assign import ASSIGNERS
 from utils.errors import UserError
 from utils.hyp import load_hyp
 from utils.metrics import BASES, bbox_iou, register_loss
 from utils.plugins import load_plugins
-from utils.training import workflow
 from utils.yaml_file import read_yaml, write_yaml
 
 PAGE = (ROOT / "docs/plugins.md").read_text(encoding="utf-8")
@@ -91,14 +90,7 @@ def test_a_run_resumes_exactly_with_its_plugins(tiny, tmp_path, forget):
         "set": ["iou_type=focaler", "upper=0.8", "assigner=own_cell"],
     }
     whole = train_in(tmp_path / "whole", options, epochs=2)
-
-    def stop(finished):
-        raise KeyboardInterrupt
-
-    with pytest.raises(KeyboardInterrupt):
-        workflow.train(
-            train.TrainOptions.from_keywords(options | {"epochs": 2, "project": tmp_path, "name": "parts"}), None, stop
-        )
+    stop_after_one_epoch(tmp_path / "parts", options | {"epochs": 2})
     forget()
     assert_same_run(whole, train.run(resume=tmp_path / "parts", plugin=FILES).folder)
 

@@ -31,7 +31,7 @@ def test_rows_as_people_save_them(tmp_path, text):
     assert split.classes.tolist() == [0, 1]
     np.testing.assert_allclose(split.boxes, [BOX, SECOND_BOX], atol=1e-7)
     np.testing.assert_allclose(split.areas, [40 * 20, 20 * 30], rtol=1e-5)
-    assert split.mended == {}
+    assert split.notes == {}
 
 
 def test_confidences_get_one_notice(tmp_path, capsys):
@@ -42,17 +42,17 @@ def test_confidences_get_one_notice(tmp_path, capsys):
 
 
 @pytest.mark.parametrize(
-    ("row", "box", "mended"),
+    ("row", "box", "notes"),
     [
         ("0 0.5 0.5 1.000001 0.2", [0, 0.4, 1, 0.6], {"boxes clipped to the image": 1}),
         ("0 0.9 -0.01 0.4 0.2", [0.7, 0, 1, 0.09], {"boxes clipped to the image": 1}),
         ("0 0.833334 0.5 0.333333 0.2", [0.6666675, 0.4, 1, 0.6], {}),  # rounding alone is not worth a notice
     ],
 )
-def test_boxes_are_clipped_and_counted(tmp_path, row, box, mended):
+def test_boxes_are_clipped_and_counted(tmp_path, row, box, notes):
     split = load(one_image(tmp_path, row))
     np.testing.assert_allclose(split.boxes, [box], atol=1e-7)
-    assert split.mended == mended
+    assert split.notes == notes
 
 
 def test_boxes_and_polygons_are_told_apart_row_by_row(tmp_path):
@@ -70,7 +70,7 @@ def test_repeated_and_empty_boxes_are_dropped_and_the_image_kept(tmp_path):
     split = load(data)
     assert split.classes.tolist() == [0, 1, 0]
     assert split.starts.tolist() == [0, 2, 2, 3]
-    assert split.mended == {"repeated labels dropped": 1, "boxes without area dropped": 2}
+    assert split.notes == {"repeated labels dropped": 1, "boxes without area dropped": 2}
 
 
 @pytest.mark.parametrize(
@@ -160,5 +160,5 @@ def test_any_file_gives_valid_boxes_or_our_error(folder, content):
 def test_every_row_in_range_is_kept_or_counted(folder, rows):
     split = load(one_image(folder, ROW + "\n".join(" ".join(map(str, [1, *row])) for row in rows)))
     assert_valid(split)
-    dropped = sum(count for phrase, count in split.mended.items() if "dropped" in phrase)
+    dropped = sum(count for phrase, count in split.notes.items() if "dropped" in phrase)
     assert len(split.boxes) + dropped == 1 + len(rows)

@@ -2,11 +2,13 @@
 
 import csv
 
+import pytest
 import torch
 
 import train
 from utils.checkpoints.loading import load_checkpoint
 from utils.datasets.shapes import generate_shapes
+from utils.training import workflow
 from utils.yaml_file import ROOT, read_yaml, write_yaml
 
 
@@ -29,6 +31,16 @@ def as_flags(options):
 
 def train_in(folder, options, **changes):
     return train.run(**options | {"project": folder.parent, "name": folder.name} | changes).folder
+
+
+def stop_after_one_epoch(folder, options):
+    def stop(finished):
+        raise KeyboardInterrupt
+
+    options = train.TrainOptions.from_keywords(options | {"project": folder.parent, "name": folder.name})
+    with pytest.raises(KeyboardInterrupt):
+        workflow.train(options, on_epoch=stop)
+    assert len(results(folder)) == 1
 
 
 def results(folder):

@@ -6,12 +6,11 @@ from typing import Annotated, Any, Final, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, field_validator, model_validator
 
+from models.architecture import MAX_ANCHORS
 from utils.errors import UserError, did_you_mean
 from utils.files import user_path
 from utils.metrics import BASES, PREFIXES, LossSettings, loss_keys
 from utils.yaml_file import find_yaml, parse_yaml, read_yaml
-
-MAX_ANCHORS = 32  # for each level; the stock models have 3
 
 _FINE_TUNING = "Leave out --hyp, as the default suits fine-tuning, or give the path to your copy of it"
 _SUCCESSORS = {  # of YOLOv5's hyp files that are not bundled

@@ -19,15 +19,12 @@ LOW_SHARE = 0.5  # below this, a run is closer to training from scratch than to 
 
 
 @dataclass(frozen=True)
-class Transfer(str):
+class Transfer:
     summary: str  # for the user; empty where nothing was to be loaded
     warning: str  # empty unless the share is low
     share: float  # of the model's learned values, those that are pretrained
     new_parameters: frozenset[str]  # the names of the parameters that got no pretrained value
     classes: dict[int, int]  # the checkpoint's class for each class that kept its weights
-
-    def __new__(cls, summary: str, *others: object) -> "Transfer":  # until callers read `summary`
-        return super().__new__(cls, summary)
 
 
 @torch.no_grad()

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from models.architecture import MAX_CLASSES
 from utils.datasets.coco import CocoFile, category_names
 from utils.datasets.locations import Locator
 from utils.errors import UserError
@@ -13,7 +14,6 @@ from utils.media.listing import absolute
 from utils.yaml_file import BACKSLASH_ADVICE, find_yaml, read_yaml
 
 SPLITS = ("train", "val", "test")
-MAX_CLASSES = 100_000
 
 _NOTHING: tuple[object, ...] = (None, "", "~", "null", "Null", "NULL", "None", [])
 _SHARE = re.compile(r"\s*(-?0?[.,]\d+|-?\d+(?:[.,]\d+)?(?=\s*%))\s*(%?)\s*")  # 2024 or 1.5 is a folder

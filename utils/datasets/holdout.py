@@ -66,9 +66,9 @@ def hold_out(pool: Split, shares: Mapping[str, float]) -> dict[str, Split]:
 def _side(pool: Split, sides: np.ndarray, name: str) -> Split:
     indices = np.flatnonzero(sides == SIDES.index(name)).tolist()
     if name == "train":  # the pool's notes stand once, here
-        split = replace(pool.select(indices), mended=pool.mended | {BETWEEN_SIDES: int((sides == _LEFT_OUT).sum())})
+        split = replace(pool.select(indices), notes=pool.notes | {BETWEEN_SIDES: int((sides == _LEFT_OUT).sum())})
     else:  # an image that is listed twice is scored once
-        split = replace(pool.select(sorted({pool.files[index]: index for index in indices}.values())), mended={})
+        split = replace(pool.select(sorted({pool.files[index]: index for index in indices}.values())), notes={})
     if not split.ordinary.any():
         raise UserError(f"Too few different labelled images to split: none is left for '{name}'. Add more images")
     return split

@@ -44,7 +44,7 @@ def read_items(items: list[Item], name: str, faults: Faults, *, decode: bool) ->
         if header.deep:
             deep.append(item.image)
         if header.multipage:
-            table.mended[FIRST_PAGE_ONLY] += 1
+            table.notes[FIRST_PAGE_ONLY] += 1
     size_array = np.array(sizes, dtype=np.int32).reshape(-1, 2)
     arrays = table.finish(size_array)
     split = Split(
@@ -52,7 +52,7 @@ def read_items(items: list[Item], name: str, faults: Faults, *, decode: bool) ->
         sizes=size_array,
         image_ids=_distinct_ids(kept),
         unlabelled=[item.image for item in kept if not item.origin],
-        mended=dict(+table.mended),
+        notes=dict(+table.notes),
         **arrays,  # type: ignore[arg-type]
     )
     return ReadSplit(split, checksums, deep)

@@ -1,4 +1,4 @@
-"""What every label reader hands over, and the flat arrays that it is mended into."""
+"""What every label reader hands over, and the flat arrays that it is corrected and gathered into."""
 
 import math
 import unicodedata
@@ -40,7 +40,7 @@ class Labels(NamedTuple):
 
     regions: Sequence[Region] = ()
     faults: Sequence[str] = ()
-    mended: Sequence[str] = ()  # a phrase such as CLIPPED for each row that the reader mended
+    notes: Sequence[str] = ()  # a phrase such as CLIPPED for each row that the reader corrected
 
 
 class Item(NamedTuple):
@@ -139,7 +139,7 @@ class RegionTable:
     """Collects regions image by image in C arrays: 70 bytes each, against 300 as Python objects."""
 
     def __init__(self) -> None:
-        self.mended: Counter[str] = Counter()
+        self.notes: Counter[str] = Counter()
         self._rows = array("d")
         self._row_counts = array("q")
         self._points = array("f")
@@ -147,9 +147,9 @@ class RegionTable:
 
     def add(self, labels: Labels) -> None:
         regions = dict.fromkeys(labels.regions)
-        self.mended[REPEATED] += len(labels.regions) - len(regions)
-        for phrase in labels.mended:
-            self.mended[phrase] += 1
+        self.notes[REPEATED] += len(labels.regions) - len(regions)
+        for phrase in labels.notes:
+            self.notes[phrase] += 1
         self._row_counts.append(len(regions))
         for region in regions:
             self._rows.extend(region[:-1])
@@ -168,8 +168,8 @@ class RegionTable:
         kept = (sides > 0).all(1)
         crosses = ((corners < -ROUNDING) | (corners > 1 + ROUNDING)).any(1)
         too_large = (corners[:, 2:] - corners[:, :2] > 1 + 1e-9).any(1)
-        self.mended[CLIPPED] = int((kept & (crosses | too_large)).sum())
-        self.mended[EMPTY] = int((~kept).sum())
+        self.notes[CLIPPED] = int((kept & (crosses | too_large)).sum())
+        self.notes[EMPTY] = int((~kept).sum())
 
         image_areas = sizes.prod(1, dtype=np.float64)[images]
         areas = np.where(areas > 0, np.minimum(areas, image_areas), sides.prod(1) * image_areas)

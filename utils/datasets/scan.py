@@ -125,7 +125,7 @@ class _Scan:
             raise MissingError(f"{file}: no image of '{name}' has a label. {advice}")
         self.read[name] = self._by_parts[key]
         notes = sum((Counter(self.catalogues[part].notes) for part in set(parts)), Counter(notes))
-        return self._settle_crowds(replace(split, mended=split.mended | notes), name)
+        return self._settle_crowds(replace(split, notes=split.notes | notes), name)
 
     def _settle_crowds(self, split: Split, name: str) -> Split:
         """In COCO itself crowd regions are a small share of any class. CVAT marks every brush mask as one."""
@@ -190,9 +190,7 @@ class _Scan:
                 overlap[name], train = copies, splits["train"]
                 rest = train.select(train.indices_without(copies))
                 if rest.ordinary.any() and not self._is_named_in_train(name):
-                    splits["train"] = replace(
-                        rest, mended=rest.mended | {LEFT_OUT.format(name): len(train) - len(rest)}
-                    )
+                    splits["train"] = replace(rest, notes=rest.notes | {LEFT_OUT.format(name): len(train) - len(rest)})
                 elif name in splits:
                     splits[name] = replace(splits[name], overlaps_train=True)
         return replace(dataset, splits=splits, overlap=overlap, whole_train=None if splits["train"] is whole else whole)

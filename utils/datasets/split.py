@@ -53,7 +53,7 @@ class Split:
     unlabelled: list[str] = field(default_factory=list)  # the files that have no label file, and are backgrounds
     unlisted: list[str] = field(default_factory=list)  # images left out because COCO annotations do not list them
     orphans: list[str] = field(default_factory=list)  # labels without an image
-    mended: dict[str, int] = field(default_factory=dict)  # what the scan mended or noticed, and how often
+    notes: dict[str, int] = field(default_factory=dict)  # what the scan corrected or noticed, and how often
     pixel_scale: float | None = None  # the value that is white in images of more than 8 bits; None scales each alone
     overlaps_train: bool = False  # of val and test: every score of the split must come with OVERLAP_NOTE
     content_keys: np.ndarray | None = None  # (n,) int64 digests of the images, where a share of them is held out

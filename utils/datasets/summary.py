@@ -20,7 +20,7 @@ def summarise_split(name: str, split: Split, places: Sequence[str], skipped: Ski
     counts = [counted(len(split), "image"), counted(int(split.ordinary.sum()), "label")]
     extras = {"background": _backgrounds(split), "crowd region": split.crowd, "difficult object": split.difficult}
     counts += [counted(int(flags.sum()), noun) for noun, flags in extras.items() if flags.any()]
-    notes = split.mended | {
+    notes = split.notes | {
         "labels without an image": len(split.orphans),
         "images left out, as the annotations do not list them": len(split.unlisted),
     }

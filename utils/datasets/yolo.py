@@ -22,7 +22,7 @@ _DECIMAL_COMMA = re.compile(r'[\s;"]-?\d+,\d+(?![\d.])')  # 0,5 in a row whose f
 
 def read_yolo_labels(classes: ClassNames, path: str, size: tuple[int, int], keypoint_fields: int = 0) -> Labels:
     """`keypoint_fields` is how many numbers follow the box in the rows of a pose dataset."""
-    regions, mended = [], []
+    regions, notes = [], []
     faults: list[str] = []
     for number, line in enumerate(read_lines(path, MAX_BYTES), 1):
         if row := line.partition("#")[0]:
@@ -30,7 +30,7 @@ def read_yolo_labels(classes: ClassNames, path: str, size: tuple[int, int], keyp
                 values = _numbers(row)
                 if keypoint_fields and len(values) > 6:
                     values = _without_keypoints(values, keypoint_fields)
-                    mended.append(WITH_KEYPOINTS)
+                    notes.append(WITH_KEYPOINTS)
                 regions.append(_region(classes, values, size))
             except UserError as error:
                 if len(faults) == MAX_FAULTS:
@@ -38,8 +38,8 @@ def read_yolo_labels(classes: ClassNames, path: str, size: tuple[int, int], keyp
                 faults.append(f"{path}:{number}: {error}")
                 continue
             if len(values) == 6:
-                mended.append(WITH_CONFIDENCE)
-    return Labels(regions, faults, mended)
+                notes.append(WITH_CONFIDENCE)
+    return Labels(regions, faults, notes)
 
 
 def check_class_list(path: str, names: list[str]) -> list[str]:

@@ -47,7 +47,7 @@ def stock(name: str) -> Callable[..., Detector | Model]:
         model = Model(f"{name}.yaml", ch=channels, nc=classes)
         if pretrained:
             with silence(not _verbose):
-                say(transfer_weights(model, load_checkpoint(f"{name}.pt"), keep_anchors=True))
+                say(transfer_weights(model, load_checkpoint(f"{name}.pt"), keep_anchors=True).summary)
         return Detector([Network(model)], device) if autoshape else model.to(as_device(device))
 
     create.__name__ = create.__qualname__ = name
