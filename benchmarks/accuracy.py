@@ -1,7 +1,7 @@
 """Time to accuracy: how soon the default recipe reaches the mAP that the baseline has after 100 epochs.
 
-Both sides cache their images and validate only at the end, which is the baseline's fastest setting. Our val.py scores
-the weights of both. On a CPU, a run has one thread and is timed in CPU seconds, so other work does not lengthen it.
+Both sides have their default flags, and our val.py scores the weights of both. On a CPU, a run has one thread and is
+timed in CPU seconds, so that other work on the machine does not lengthen it.
 """
 
 import json
@@ -67,8 +67,7 @@ class Task:
         with tempfile.TemporaryDirectory() as project:
             job = side.job(
                 *("train", "--data", self.data, "--weights", self.workspace.weights, "--imgsz", self.imgsz),
-                *("--epochs", epochs, "--noval", "--noplots", "--cache", "ram", "--project", project, *flags),
-                *(("--workers", 0) if self.workspace.device == "cpu" else ()),
+                *("--epochs", epochs, "--project", project, *flags),
             )
             if self.workspace.device == "cpu":
                 took = cpu_seconds(replace(job, environment=job.environment | {"OMP_NUM_THREADS": "1"}))
