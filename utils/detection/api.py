@@ -1,7 +1,7 @@
 """The Python API: a loaded model that takes images as they come, and returns their detections."""
 
 import time
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path, PurePath
 from typing import Annotated, Any, Self
 
@@ -21,6 +21,7 @@ from utils.inference.nms import NmsSettings
 from utils.inference.predictor import Predictor
 from utils.inference.preprocessing import size_text
 from utils.inference.runtime import Network, NetworkRuntime, Runtime, make_runtime, open_weights
+from utils.inference.thresholds import class_thresholds, read_thresholds
 from utils.media.frames import MAX_IMAGE_DOWNLOAD
 from utils.media.images import read_image, to_rgb
 from utils.media.names import safe_name, unique_names
@@ -63,7 +64,7 @@ def as_device(device: Device) -> torch.device:
     return select_device("" if device is None else str(device))
 
 
-class _Thresholds(Options):
+class _Settings(Options):
     """Checks a Detector's attributes, which users set freely."""
 
     conf: Fraction
@@ -93,6 +94,7 @@ class Detector:
         self, models: Sequence[Network | Path], device: Device = None, *, half: bool = False, dnn: bool = False
     ) -> None:
         self._models, self._half, self._dnn = models, half, dnn
+        self._thresholds: dict[Any, Any] = {}
         self.to(device)
         runtime = self._runtime()
         self.names: Sequence[str] = Names(runtime.names)
@@ -106,15 +108,16 @@ class Detector:
         Each is fitted within `size`, one number or (height, width). The default is `imgsz`, the training size.
         """
         values = {
-            name: getattr(self, name) for name in _Thresholds.model_fields.keys() - {"size", *Options.model_fields}
+            name: getattr(self, name) for name in _Settings.model_fields.keys() - {"size", *Options.model_fields}
         }
         if isinstance(self.classes, set | range | np.ndarray | torch.Tensor):
             values["classes"] = list(self.classes) if isinstance(self.classes, set | range) else self.classes.tolist()
         runtime, names = self._runtime(augment), Names(self.names)
         if len(names) != len(runtime.names):
             raise UserError(f"The model has {counted(len(runtime.names), 'class')}, but names has {len(names)}")
-        chosen = _Thresholds.from_keywords(values | {"size": self.imgsz if size is None else size})
-        settings = NmsSettings(kind=chosen.nms, **chosen.model_dump(exclude={"size", "nms"}))
+        chosen = _Settings.from_keywords(values | {"size": self.imgsz if size is None else size})
+        class_conf = class_thresholds(self.thresholds, names, chosen.conf, "thresholds") if self.thresholds else None
+        settings = NmsSettings(kind=chosen.nms, class_conf=class_conf, **chosen.model_dump(exclude={"size", "nms"}))
         predictor = Predictor(runtime, settings, chosen.size)
 
         given, start = list(images) if isinstance(images, list | tuple) else [images], time.perf_counter()
@@ -134,6 +137,17 @@ class Detector:
             times=tuple(1000 * part / max(len(given), 1) for part in seconds),
             shape=(len(given), 3, *canvas),
         )
+
+    @property
+    def thresholds(self) -> dict[Any, Any]:
+        """The classes that have a confidence of their own, by name or number. Set it to a dict or to a YAML file."""
+        return self._thresholds
+
+    @thresholds.setter
+    def thresholds(self, given: Mapping[Any, Any] | str | Path | None) -> None:
+        if not isinstance(given, Mapping | str | Path | None):
+            raise UserError("thresholds takes a file such as thresholds.yaml, or a dict such as {'person': 0.4}")
+        self._thresholds = read_thresholds(given) if isinstance(given, str | Path) else dict(given or {})
 
     @property
     def model(self) -> Model:

@@ -16,6 +16,7 @@ from utils.inference.classes import map_classes
 from utils.inference.nms import NmsSettings
 from utils.inference.predictor import Predictor
 from utils.inference.runtime import load_runtime
+from utils.inference.thresholds import class_thresholds, read_thresholds
 from utils.media.background import RunBehind
 from utils.media.frames import BATCH_FRAMES, FrameReader
 from utils.media.sources import find_sources
@@ -82,6 +83,14 @@ def detect(options: DetectOptions) -> Path:
 def _predictor(options: DetectOptions) -> Predictor:
     device = select_device(options.device)
     runtime = load_runtime(options.weights, device, half=options.half, augment=options.augment, dnn=options.dnn)
+    classes = None
+    if options.data:
+        from utils.datasets.description import read_names
+
+        classes = map_classes(runtime.names, read_names(options.data), options.data)
+    class_conf = None
+    if file := options.thresholds:
+        class_conf = class_thresholds(read_thresholds(file), (classes or runtime).names, options.conf_thres, file)
     settings = NmsSettings(
         conf=options.conf_thres,
         iou=options.iou_thres,
@@ -89,12 +98,8 @@ def _predictor(options: DetectOptions) -> Predictor:
         classes=options.classes,
         agnostic=options.agnostic_nms,
         kind=options.nms,
+        class_conf=class_conf,
     )
-    classes = None
-    if options.data:
-        from utils.datasets.description import read_names
-
-        classes = map_classes(runtime.names, read_names(options.data), options.data)
     size = runtime.preprocessing.announce_size(options.imgsz, runtime.stride, runtime.input_size)
     return Predictor(runtime, settings, size, classes=classes)
 

@@ -23,11 +23,18 @@ class Curves:
 
     classes: list[int]
     names: list[str]
+    labels: np.ndarray  # (k,) counts
     precision: np.ndarray  # (k, confidences), of the detections above each
     recall: np.ndarray  # (k, confidences)
     f1: np.ndarray  # (k, confidences)
+    lowest: int  # the first column that is not below the threshold which the detections have already passed
     peak: int  # the column of the highest mean F1
     precision_by_recall: np.ndarray  # (k, recalls), as COCO interpolates it: a row's mean is its AP
+
+
+def confidence_steps(confidences: np.ndarray) -> np.ndarray:
+    """The place in `CONFIDENCES` of the highest threshold that each is above, compared in float32 as NMS does."""
+    return (CONFIDENCES.astype(np.float32).searchsorted(confidences.astype(np.float32)) - 1).clip(0)
 
 
 def compute_curves(
@@ -35,9 +42,7 @@ def compute_curves(
 ) -> Curves:
     """`counts` are the labels of each class, and `conf` is the threshold that the detections have already passed."""
     labelled = np.flatnonzero(counts)
-    # The highest threshold that each detection is above, compared in float32 as NMS does.
-    steps = CONFIDENCES.astype(np.float32).searchsorted(judged.confidences.astype(np.float32)) - 1
-    cells = judged.classes * len(CONFIDENCES) + steps.clip(0)
+    cells = judged.classes * len(CONFIDENCES) + confidence_steps(judged.confidences)
 
     def above(chosen: np.ndarray) -> np.ndarray:
         histogram = np.bincount(chosen, minlength=len(names) * len(CONFIDENCES)).reshape(len(names), -1)
@@ -49,9 +54,11 @@ def compute_curves(
     return Curves(
         classes=labelled.tolist(),
         names=[names[index] for index in labelled.tolist()],
+        labels=counts[labelled],
         precision=np.where(found > 0, correct / found.clip(1), ever_found),
         recall=correct / labels,
         f1=f1,
+        lowest=lowest,
         peak=lowest + int(f1.sum(0)[lowest:].argmax()),
         precision_by_recall=precision_by_recall[labelled],
     )

@@ -14,8 +14,12 @@ from utils.evaluation.curves import JudgedDetections
 MATCH_IOU = 0.5  # the lowest of COCO's ten thresholds; precision, recall and their curves are taken there
 CONFUSION_IOU = 0.45
 PORTION = 100_000  # kilobytes that the evaluator may take at once: one for each box, and one for 128 pairs of boxes
-_LABEL = np.dtype([("image", "i8"), ("class", "i8"), ("box", "f8", 4), ("area", "f8"), ("crowd", "?")])
+UNMATCHED, IGNORED = -1, -2  # a false alarm; a detection that is past the limit, or on an ignored region
+_LABEL = np.dtype([("image", "i8"), ("row", "i4"), ("class", "i8"), ("box", "f8", 4), ("area", "f8"), ("crowd", "?")])
 _IGNORED_AREA = -1.0  # outside every size range, so COCO's rule ignores the object and a detection that matches it
+
+# By image id, for each of its detections: which of the image's regions it matches, or UNMATCHED or IGNORED.
+Matches = dict[int | str, np.ndarray]
 
 
 def interpolated_precision(split: Split, detections: Sequence[np.ndarray], nc: int, limit: int) -> np.ndarray:
@@ -43,21 +47,27 @@ def interpolated_precision(split: Split, detections: Sequence[np.ndarray], nc: i
 
 def judge(
     split: Split, detections: Sequence[np.ndarray], nc: int, limit: int, confusion_conf: float
-) -> tuple[JudgedDetections, np.ndarray]:
-    """Which detections are right, and the confusion matrix of those above `confusion_conf`.
+) -> tuple[JudgedDetections, Matches, np.ndarray]:
+    """Which detections are right, their labels, and the confusion matrix of those above `confusion_conf`.
 
     The matrix is (nc + 1, nc + 1) counts, true class by predicted class; the last of each is background.
     """
-    tables, confusion = [], np.zeros((nc + 1, nc + 1), np.int64)
+    tables, matches, confusion = [], [], np.zeros((nc + 1, nc + 1), np.int64)
     for images, ordinary, labels, results in _portions(split, detections):
         evaluator = _evaluator(images, labels, results, nc)
         params = evaluator.params
         params.max_dets, params.iou_thrs = [limit], [MATCH_IOU]
         params.area_rng, params.area_rng_lbl = params.area_rng[:1], params.area_rng_lbl[:1]  # all sizes
         evaluator.evaluate()
-        status = evaluator.image_diagnostics(MATCH_IOU, score_thr=np.inf)["dt_status"]  # by row number, from 1
-        counted = np.fromiter(status, np.int64, len(status)) - 1
-        tables.append(np.column_stack([results[counted, 5:], [word == "tp" for word in status.values()]]))
+        found = evaluator.image_diagnostics(MATCH_IOU, score_thr=np.inf)  # by row number, from 1
+        counted, hits, partners = (
+            np.fromiter(numbers, np.int64) - 1
+            for numbers in (found["dt_status"], found["dt_match"], found["dt_match"].values())
+        )
+        matches.append(match := np.full(len(results), IGNORED, np.int32))
+        match[counted] = UNMATCHED
+        match[hits] = labels["row"][partners]
+        tables.append(np.column_stack([results[counted, 5:], match[counted] >= 0]))
 
         forgiven = _ranks(results, nc) < limit  # within the limit and yet not counted, so on an ignored region
         forgiven[counted] = False
@@ -65,7 +75,14 @@ def judge(
         matrix = _evaluator(images, ordinary, confident, nc).confusion_matrix(CONFUSION_IOU, max_det=len(confident))
         confusion += matrix["matrix"].astype(np.int64)
     confidences, classes, correct = np.concatenate(tables).T
-    return JudgedDetections(classes.astype(int), confidences, correct.astype(bool)), confusion
+    judged = JudgedDetections(classes.astype(int), confidences, correct.astype(bool))
+    by_image = np.split(np.concatenate(matches), np.cumsum([len(rows) for rows in detections[:-1]], dtype=int))
+    return judged, dict(zip(split.image_ids, by_image, strict=True)), confusion
+
+
+def box_ious(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    """(n, m), of (n, 4) and (m, 4) xyxy boxes."""
+    return bbox_iou(coco_boxes(first), coco_boxes(second), [False] * len(second)).reshape(len(first), len(second))
 
 
 def coco_boxes(corners: np.ndarray) -> np.ndarray:
@@ -79,7 +96,7 @@ def _portions(
 ) -> Iterator[tuple[range, np.ndarray, np.ndarray, np.ndarray]]:
     """Ranges of images that take about `PORTION`, with their ordinary labels, all their labels, and their results."""
     labels, ordinary = _labels(split), split.ordinary
-    copies = _copies(split, labels["box"], detections)
+    copies = _copies(split, detections)
     found, objects = np.array([len(rows) for rows in detections], np.int64), np.diff(split.starts)
     portion_of_image = (found + objects + found * objects // 128).cumsum() // PORTION
     for first, end in pairwise([0, *(np.flatnonzero(np.diff(portion_of_image)) + 1).tolist(), len(split)]):
@@ -94,6 +111,7 @@ def _labels(split: Split) -> np.ndarray:
     """A `_LABEL` for each region."""
     labels = np.empty(len(split.classes), _LABEL)
     labels["image"], labels["class"], labels["crowd"] = split.image_of_row, split.classes, split.crowd
+    labels["row"] = np.arange(len(labels)) - split.starts[labels["image"]]
     labels["box"] = coco_boxes(split.boxes * np.tile(split.sizes[labels["image"], ::-1], 2))
     labels["area"] = np.where(split.difficult, _IGNORED_AREA, split.areas)
     return labels
@@ -108,17 +126,17 @@ def _ranks(results: np.ndarray, nc: int) -> np.ndarray:
     return ranks
 
 
-def _copies(split: Split, boxes: np.ndarray, detections: Sequence[np.ndarray]) -> np.ndarray:
+def _copies(split: Split, detections: Sequence[np.ndarray]) -> np.ndarray:
     """How often the evaluator gets each label.
 
     VOC forgives every detection that matches a difficult object, but COCO's rule matches an object only once.
     So a difficult object is given once for each detection that could match it.
     """
-    copies = np.ones(len(boxes), np.int64)
+    copies = np.ones(len(split.boxes), np.int64)
     for image in np.unique(split.image_of_row[split.difficult & ~split.crowd]):
         start, end = split.starts[image : image + 2]
         rows, found = start + np.flatnonzero(split.difficult[start:end] & ~split.crowd[start:end]), detections[image]
-        overlaps = bbox_iou(coco_boxes(found[:, :4]), boxes[rows], [False] * len(rows)).reshape(len(found), len(rows))
+        overlaps = box_ious(found[:, :4], split.boxes[rows] * np.tile(split.sizes[image, ::-1], 2))
         copies[rows] = ((overlaps >= MATCH_IOU) & (found[:, 5:] == split.classes[rows])).sum(0)
     return copies
 

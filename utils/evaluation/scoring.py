@@ -8,7 +8,7 @@ import numpy as np
 
 from utils.datasets.split import Split
 from utils.evaluation.curves import CONFIDENCES, Curves, compute_curves
-from utils.evaluation.matching import interpolated_precision, judge
+from utils.evaluation.matching import Matches, interpolated_precision, judge
 
 COCO_LIMIT = 100  # detections that count, for each image and class
 HEADROOM = 2  # a limit that the labels exceed rises to this many times their number
@@ -49,6 +49,8 @@ class Metrics:
     curves: Curves = field(compare=False, repr=False)
     confusion: np.ndarray = field(compare=False, repr=False)  # see `judge`
     confusion_conf: float = field(compare=False, repr=False)
+    matches: Matches = field(compare=False, repr=False)  # of the detections behind precision and recall
+    ap_matches: Matches = field(compare=False, repr=False)  # of those behind the APs
     interpolated: np.ndarray = field(compare=False, repr=False)  # see `interpolated_precision`
 
     @property
@@ -83,7 +85,7 @@ def score(
     """
     nc, limit, confusion_conf = len(names), max_det or counting_limit(split), max(conf, CONFUSION_CONF)
     interpolated = ap_from.interpolated if ap_from else interpolated_precision(split, detections, nc, limit)
-    judged, confusion = judge(split, detections, nc, limit, confusion_conf)
+    judged, matches, confusion = judge(split, detections, nc, limit, confusion_conf)
     counts = np.bincount(split.classes[split.ordinary], minlength=nc)
     curves = compute_curves(judged, counts, names, interpolated[_AT_50, :, :, 0].T, conf)
     ap = interpolated.mean(1)  # (IoU, class, size)
@@ -113,6 +115,8 @@ def score(
         curves=curves,
         confusion=confusion,
         confusion_conf=confusion_conf,
+        matches=matches,
+        ap_matches=ap_from.matches if ap_from else matches,
         interpolated=interpolated,
     )
 

@@ -28,11 +28,20 @@ class NmsSettings:
     agnostic: bool = False  # boxes of different classes suppress each other too
     multi_label: bool = False  # a box is a candidate for every class that passes, not only for its best
     kind: NmsKind = "iou"
+    class_conf: Sequence[float] | None = None  # for each class, in place of `conf`
+
+    @property
+    def lowest_conf(self) -> float:
+        return self.conf if self.class_conf is None else min(self.class_conf)
 
     @property
     def candidate_conf(self) -> float:
-        """Boxes under `conf` vote too, so that a box does not move when the threshold does."""
-        return min(self.conf, VOTER_CONF) if self.kind == "vote" else self.conf
+        """Boxes under the threshold vote too, so that a box does not move when the threshold does."""
+        return min(self.lowest_conf, VOTER_CONF) if self.kind == "vote" else self.lowest_conf
+
+    def thresholds(self, rows: Tensor) -> Tensor | float:
+        """What the confidence of each of these (..., 6) rows must be above."""
+        return self.conf if self.class_conf is None else rows.new_tensor(self.class_conf)[rows[..., 5].long()]
 
 
 def suppress(candidates: Sequence[Tensor], settings: NmsSettings) -> list[Tensor]:
@@ -74,7 +83,8 @@ def _ranked(candidates: Sequence[Tensor], settings: NmsSettings) -> tuple[Tensor
 
 def _greedy(rows: Tensor, image: Tensor, images: int, settings: NmsSettings) -> Tensor:
     """The indices of the kept rows. Each image's candidates enter in blocks, best first, until it has `max_det`."""
-    block = (_ranks(image) // _BLOCK).masked_fill(rows[:, 4] <= settings.conf, -1)
+    passing, block = rows[:, 4] > settings.thresholds(rows), torch.full_like(image, -1)
+    block[passing] = _ranks(image[passing]) // _BLOCK
     kept = image.new_zeros(0)
     for number in range(len(rows)):
         has_room = image[kept].bincount(minlength=images) < settings.max_det
@@ -128,10 +138,10 @@ def _soft(rows: Tensor, image: Tensor, images: int, settings: NmsSettings) -> Te
     padded = pad_sequence(list(_by_image(rows, image, images)), batch_first=True)  # (images, n, 6)
     scores, boxes, labels = padded[..., 4].contiguous(), Box.from_xywh(padded[..., :4]), padded[..., 5]
     starts = torch.searchsorted(image, torch.arange(images, device=image.device))
-    chosen = [image.new_zeros(0)]
+    chosen, thresholds = [image.new_zeros(0)], settings.thresholds(padded)
     for _ in range(min(settings.max_det, scores.shape[1])):
-        score, best = scores.max(1, keepdim=True)
-        (passing,) = (score[:, 0] > settings.conf).nonzero(as_tuple=True)
+        score, best = scores.mul_(scores > thresholds).max(1, keepdim=True)
+        (passing,) = score[:, 0].nonzero(as_tuple=True)
         if not len(passing):
             break
         chosen.append(starts[passing] + best[passing, 0])

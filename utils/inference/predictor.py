@@ -38,7 +38,7 @@ class Prediction(NamedTuple):
 class Predictor:
     """Images are fitted within `imgsz`, by default the training size, and padded by at least `margin` strides.
 
-    With `classes`, the detections and `settings.classes` have a dataset's class numbers in place of the model's.
+    With `classes`, the detections and the `settings` have a dataset's class numbers in place of the model's.
     """
 
     def __init__(
@@ -57,7 +57,8 @@ class Predictor:
             raise UserError(f"There is no class {unknown[0]}: the model's classes are 0 to {len(self.names) - 1}")
         own = [index for index, number in enumerate(numbers) if number is not None and number in wanted]
         self.runtime, self.margin = runtime, margin
-        self.settings = replace(settings, classes=own if len(own) < len(numbers) else None)
+        class_conf = settings.class_conf and [1 if one is None else settings.class_conf[one] for one in numbers]
+        self.settings = replace(settings, classes=own if len(own) < len(numbers) else None, class_conf=class_conf)
         self.imgsz = runtime.preprocessing.size(imgsz, runtime.stride, runtime.input_size)
         self._numbers = np.array(numbers, np.float32)
         self.seconds = Seconds()

@@ -23,6 +23,8 @@ class DetectOptions(Options):
     """The size that images are fitted within: one number, or height and width; by default the training size, or 640"""
     conf_thres: Fraction = 0.25
     """Keep detections above this confidence"""
+    thresholds: Text = ""
+    """A thresholds.yaml from val.py or training, with a confidence for each class; other classes keep --conf-thres"""
     iou_thres: Fraction = 0.45
     """NMS drops a box that overlaps a better one by more than this"""
     nms: NmsKind = "iou"

@@ -29,6 +29,8 @@ class ValOptions(Options):
     """diou spares boxes whose centres lie apart; vote averages close boxes; soft lowers an overlapped box's score"""
     max_det: PositiveInt | None = None
     """The most detections in an image; by default 300, or more where an image has more labels"""
+    min_precision: Annotated[float, Field(gt=0, le=1)] | None = None
+    """Advise each class's threshold for this precision, instead of for its best F1"""
     task: Literal["train", "val", "test", "speed", "study"] = "val"
     """The split to score; speed times the val split at detection's thresholds, and study scores it at eleven sizes"""
     single_cls: bool = False
@@ -84,6 +86,8 @@ class ValOptions(Options):
     def _check_together(self) -> Self:
         if self.is_series and (self.save_txt or self.save_conf or self.save_json):
             raise ValueError(f"--task {self.task} keeps no detections. Use --task val with the --save flags")
+        if self.min_precision and (self.is_series or self.map_only):
+            raise ValueError("--min-precision advises thresholds, which --map-only and the tasks speed and study skip")
         if self.task == "study" and self.imgsz:
             raise ValueError("--task study goes through its own sizes, so it takes no --imgsz")
         return self
