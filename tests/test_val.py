@@ -23,6 +23,7 @@ from utils.reports.validation_plots import plot_confusion
 HALF = 51 / 101  # COCO's AP where one of two objects is found
 PICTURES = {"confusion_matrix.png", "val_batch0_labels.jpg", "val_batch0_pred.jpg"}
 PICTURES |= {f"{stem}_curve.png" for stem in ("P", "R", "F1", "PR")}
+TABLES = {"metrics.json", "thresholds.yaml", "images.csv", "suspects.csv"}
 
 
 @pytest.fixture
@@ -66,7 +67,7 @@ def test_the_command_prints_the_table_and_fills_the_run_folder(options, tmp_path
         ["blue", "3", "1", "1.000", "1.000", "1.000", "1.000", "1.000"],
     ]
     assert result.stderr == ""
-    assert files_in(tmp_path / "runs/val/exp") == PICTURES | {"metrics.json", "confusion_matrix.csv"}
+    assert files_in(tmp_path / "runs/val/exp") == PICTURES | TABLES | {"confusion_matrix.csv", "errors.html"}
     for name in PICTURES:
         assert np.asarray(Image.open(tmp_path / "runs/val/exp" / name)).std() > 10
 
@@ -84,7 +85,7 @@ def test_run_returns_what_yolov5_does(options, out):
     assert figures == pytest.approx((1, 5 / 6, (2 + HALF) / 3, (2 + HALF) / 3, 0, 0, 0))
     assert by_class == pytest.approx([HALF, 1, 1])
     assert [time > 0 for time in times] == [True] * 3
-    assert files_in(out) == {"metrics.json"}
+    assert files_in(out) == TABLES
 
 
 def test_metrics_json(options, out):
@@ -94,6 +95,10 @@ def test_metrics_json(options, out):
     assert metrics.pop("map_by_iou") == pytest.approx([mean] * 10)
     assert 0.3 < metrics.pop("confidence") < 0.64
     assert metrics.pop("overlaps_train") is False
+    assert [row["recall"] for row in metrics.pop("advice")] == [0.5, 1, 1]
+    assert {kind: cost for kind, cost in metrics.pop("map50_lost").items() if cost} == pytest.approx(
+        {"missed": 1 - mean}
+    )
     assert metrics == pytest.approx(
         {"images": 3, "labels": 4, "precision": 1, "recall": 5 / 6, "map_medium": None, "map_large": None}
         | dict.fromkeys(("map", "map50", "map75", "map_small"), mean)

@@ -107,9 +107,7 @@ class Detector:
 
         Each is fitted within `size`, one number or (height, width). The default is `imgsz`, the training size.
         """
-        values = {
-            name: getattr(self, name) for name in _Settings.model_fields.keys() - {"size", *Options.model_fields}
-        }
+        values = {name: getattr(self, name) for name in _Settings.model_fields.keys() - {"size", *Options.model_fields}}
         if isinstance(self.classes, set | range | np.ndarray | torch.Tensor):
             values["classes"] = list(self.classes) if isinstance(self.classes, set | range) else self.classes.tolist()
         runtime, names = self._runtime(augment), Names(self.names)

@@ -1,4 +1,4 @@
-"""What a validation says beyond its scores: which thresholds to use, where the errors are, and which labels to check."""
+"""What a validation says beyond its scores: the thresholds to use, the errors, and the labels to check."""
 
 from dataclasses import dataclass
 
@@ -11,7 +11,7 @@ from utils.evaluation.scoring import Metrics
 from utils.evaluation.suspects import find_suspects
 from utils.evaluation.validation import Validation, Validator
 
-COUNTS = np.dtype([(name, "i4") for name in ("image", "labels", "hits", "false_alarms", "misses")])
+COUNTS = "image", "labels", "hits", "false_alarms", "misses"
 
 
 @dataclass(frozen=True)
@@ -21,7 +21,7 @@ class Diagnosis:
     detect_flags: str  # with which detect.py gives the `scenes`
     costs: ErrorCosts  # of the detections behind the mAP
     scenes: Scenes  # with detect.py's detections, at every confidence
-    counts: np.ndarray  # a `COUNTS` for each scored image, at the advised thresholds
+    counts: np.ndarray  # a record of `COUNTS` for each scored image, at the advised thresholds
     suspects: np.ndarray  # see `find_suspects`
 
     @property
@@ -43,7 +43,7 @@ def diagnose(validator: Validator, validation: Validation, min_precision: float 
         validation.detect_flags,
         error_costs(Scenes(split, validation.detections, metrics.ap_matches), len(names)),
         scenes,
-        np.array([_count(scene.above(thresholds)) for scene in scenes], COUNTS),
+        np.array([_count(scene.above(thresholds)) for scene in scenes], [(name, "i4") for name in COUNTS]),
         find_suspects(scenes, thresholds),
     )
 

@@ -18,7 +18,7 @@ from utils.files import replacing
 from utils.reports.errors_page import ClassRow, ErrorsPage, Gallery, Mark, Picture, picture, render_page
 from utils.reports.tables import write_csv
 
-THRESHOLDS, IMAGES, SUSPECTS, PAGE = FILES = "thresholds.yaml", "images.csv", "suspects.csv", "errors.html"
+THRESHOLDS, IMAGES, SUSPECTS, PAGE = DIAGNOSIS_FILES = "thresholds.yaml", "images.csv", "suspects.csv", "errors.html"
 WORST_SHOWN, SUSPECTS_SHOWN = 12, 12  # the latter of each kind
 IMAGE_SIDE, CROP_SIDE = 800, 256  # the most pixels that a picture stores
 CROP_REACH, MIN_CROP = 2.0, 64  # a crop's side is the suspect's times this, and at least these pixels
@@ -33,7 +33,7 @@ def save_diagnosis(folder: Path, diagnosis: Diagnosis, *, with_page: bool) -> No
 
     suspects = np.bincount(diagnosis.suspects["image"], minlength=len(files)).tolist()
     rows = ([files[image], *counts, suspects[image]] for image, *counts in diagnosis.counts.tolist())
-    write_csv(folder / IMAGES, [*COUNTS.names or (), "suspects"], rows)
+    write_csv(folder / IMAGES, [*COUNTS, "suspects"], rows)
     sides = [f"{side}_{column}" for side in ("label", "model") for column in ("class", *_CORNERS)]
     write_csv(folder / SUSPECTS, ["image", "suspicion", "score", *sides, "confidence"], _suspect_rows(diagnosis))
     if with_page:
@@ -72,7 +72,9 @@ def _page(diagnosis: Diagnosis) -> ErrorsPage:
     for index, lost in zip(diagnosis.costs.classes.tolist(), diagnosis.costs.lost.tolist(), strict=True):
         row, advice = metrics.per_class[index], advised.get(index)
         at_threshold = (advice.threshold, advice.precision, advice.recall) if advice else (None, None, None)
-        classes.append(ClassRow(row.name, row.labels, row.map50 or 0, dict(zip(KINDS, lost, strict=True)), *at_threshold))
+        classes.append(
+            ClassRow(row.name, row.labels, row.map50 or 0, dict(zip(KINDS, lost, strict=True)), *at_threshold)
+        )
     return ErrorsPage(
         images=metrics.images,
         labels=metrics.labels,
@@ -130,7 +132,10 @@ def _dispute(scene: Scene, suspect: np.void, names: list[str]) -> tuple[list[Mar
         Mark("label" if row == suspect["row"] else "other", box, names[index])
         for row, box, index in zip(scene.rows, scene.boxes.tolist(), scene.classes, strict=True)
     ]
-    subject, (*box, confidence, index) = [mark for mark in labels if mark.kind == "label"], suspect["detection"].tolist()
+    subject, (*box, confidence, index) = (
+        [mark for mark in labels if mark.kind == "label"],
+        suspect["detection"].tolist(),
+    )
     if not np.isnan(confidence):
         subject.append(Mark("model", box, names[int(index)], confidence))
     return subject, [mark for mark in labels if mark.kind == "other"]

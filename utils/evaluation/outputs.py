@@ -1,6 +1,5 @@
 """What a validation prints, and what it leaves in the run folder."""
 
-import csv
 import json
 from collections.abc import Sequence
 from pathlib import Path
@@ -11,24 +10,29 @@ import numpy as np
 from utils.boxes import box_scale
 from utils.console import say, warn
 from utils.datasets.split import OVERLAP_NOTE
+from utils.evaluation.diagnosis import Diagnosis, diagnose
+from utils.evaluation.diagnosis_files import DIAGNOSIS_FILES, THRESHOLDS, save_diagnosis
 from utils.evaluation.matching import CONFUSION_IOU, MATCH_IOU
 from utils.evaluation.scoring import ClassMetrics, Metrics
 from utils.evaluation.validation import Triple, Validation, Validator
-from utils.files import replacing
+from utils.files import replacing, when_free
 from utils.reports.batches import MOST_IMAGES, draw_batch
 from utils.reports.painter import Painter
-from utils.reports.tables import spreadsheet_text, text_table
+from utils.reports.tables import text_table, write_csv
 from utils.reports.validation_plots import plot_confusion, plot_curves, plot_size_study
+from utils.wording import listed
 
 HEADER = ("Class", "Images", "Labels", "P", "R", "mAP@.5", "mAP@.5:.95", "mAP@.75")
+ADVICE_HEADER = ("Class", "Threshold", "P", "R")
 SERIES_HEADER = ("weights", "imgsz", "precision", "recall", "map50", "map", "prepare_ms", "inference_ms", "nms_ms")
-PICTURES = (
+REPORTS = (
     "confusion_matrix.png",
     "confusion_matrix.csv",
     "[PR]_curve.png",
     "PR_curve.png",
     "F1_curve.png",
     "val_batch[012]_*.jpg",
+    *DIAGNOSIS_FILES,
 )
 
 
@@ -61,31 +65,56 @@ def print_notes(validator: Validator, validation: Validation) -> None:
         warn(OVERLAP_NOTE)
 
 
-def save_validation(folder: Path, validator: Validator, validation: Validation, painter: Painter | None) -> None:
-    """Write metrics.json and, with a `painter`, the curves, the confusion matrix and the val_batch pictures."""
-    metrics = validation.metrics
-    figures = metrics.as_dict() | {"overlaps_train": validator.split.overlaps_train}
-    if validation.delivered is None:  # this threshold would not be one for detect.py
-        figures["confidence"] = None
-    with replacing(folder / "metrics.json") as partial:
-        partial.write_text(json.dumps(figures, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
-    for stale in [file for pattern in PICTURES for file in folder.glob(pattern)]:
-        stale.unlink()
-    if painter is not None:
-        names, thresholds = list(validator.names), f"Confidence above {metrics.confusion_conf:g}, IoU {CONFUSION_IOU}."
+def print_diagnosis(diagnosis: Diagnosis, per_class: bool) -> None:
+    """The costliest kinds of error, and the advised thresholds."""
+    costs = sorted(diagnosis.costs.as_dict().items(), key=lambda item: -item[1])
+    say("mAP50 lost to errors: " + ", ".join(f"{kind.replace('_', ' ')} {cost:z.3f}" for kind, cost in costs))
+    advice = diagnosis.advice
+    say(f"{THRESHOLDS} has each class's threshold for {advice.aim}. detect.py takes it as --thresholds")
+    if per_class:
+        say(text_table(ADVICE_HEADER, [row[1:] for row in advice.classes if row.recall is not None]))
+    if names := advice.switched_off:
+        warn(f"No threshold gives {advice.aim} for these classes, so {THRESHOLDS} turns them off:\n{listed(names)}")
+
+
+def save_validation(
+    folder: Path,
+    validator: Validator,
+    validation: Validation,
+    painter: Painter | None,
+    min_precision: float | None = None,
+) -> Diagnosis | None:
+    """Write metrics.json, the diagnosis where there can be one and, with a `painter`, the pictures and the page."""
+    metrics, names = validation.metrics, list(validator.names)
+    for stale in [file for pattern in REPORTS for file in folder.glob(pattern)]:
+        when_free(stale, stale.unlink)
+    if painter is not None:  # first, so that all the rest is done while the painter is busy
+        thresholds = f"Confidence above {metrics.confusion_conf:g}, IoU {CONFUSION_IOU}."
         painter.draw(plot_confusion, metrics.confusion, names, folder / "confusion_matrix.png", thresholds)
-        _write_confusion(folder / "confusion_matrix.csv", metrics.confusion, names)
         if metrics.labels:
             painter.draw(plot_curves, metrics.curves, folder)
-        _draw_batches(folder, validator, validation)  # here, while the painter is busy
+    diagnosis = diagnose(validator, validation, min_precision)
+    figures = metrics.as_dict() | {"overlaps_train": validator.split.overlaps_train}
+    if diagnosis:
+        figures["map50_lost"] = diagnosis.costs.as_dict()
+        figures["advice"] = [row._asdict() for row in diagnosis.advice.classes]
+    else:  # the threshold would not be one for detect.py
+        figures |= dict.fromkeys(["confidence", "map50_lost", "advice"])
+    with replacing(folder / "metrics.json") as partial:
+        partial.write_text(json.dumps(figures, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
+    if diagnosis:
+        save_diagnosis(folder, diagnosis, with_page=painter is not None)
+    if painter is not None:
+        _write_confusion(folder / "confusion_matrix.csv", metrics.confusion, names)
+        _draw_batches(folder, validator, validation)
+    return diagnosis
 
 
 def save_series(stem: Path, passes: Sequence[Pass], painter: Painter | None) -> None:
     """Print a row for each pass, and write them to STEM.csv and, with a `painter`, STEM.png."""
     rows = [(name, size, got.precision, got.recall, got.map50, got.map, *times) for name, size, got, times in passes]
     say(text_table(SERIES_HEADER, rows))
-    with stem.with_suffix(".csv").open("w", encoding="utf-8", errors="backslashreplace", newline="") as file:
-        csv.writer(file).writerows([SERIES_HEADER, *((spreadsheet_text(row[0]), *row[1:]) for row in rows)])
+    write_csv(stem.with_suffix(".csv"), SERIES_HEADER, rows)
     stem.with_suffix(".png").unlink(missing_ok=True)
     if painter is not None:
         lines: dict[str, list[tuple[int, float, float]]] = {}
@@ -96,10 +125,9 @@ def save_series(stem: Path, passes: Sequence[Pass], painter: Painter | None) -> 
 
 def _write_confusion(path: Path, counts: np.ndarray, names: Sequence[str]) -> None:
     """True classes are columns, as in the picture."""
-    labels = [*map(spreadsheet_text, names), "background"]
+    labels = [*names, "background"]
     rows = ([label, *row] for label, row in zip(labels, counts.T.tolist(), strict=True))
-    with path.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file:
-        csv.writer(file).writerows([["predicted / true", *labels], *rows])
+    write_csv(path, ["predicted / true", *labels], rows)
 
 
 def _draw_batches(folder: Path, validator: Validator, validation: Validation) -> None:

@@ -60,13 +60,17 @@ class Scene:
     def near_misses(self) -> Pairs:
         """The labels that lie near each unmatched detection."""
         (unmatched,) = (~self.hits).nonzero()
+        chosen, label, iou = self.labels_near(self.detections[unmatched, :4], NEAR_IOU)
+        return Pairs(unmatched[chosen], label, iou)
+
+    def labels_near(self, boxes: np.ndarray, min_iou: float) -> tuple[np.ndarray, ...]:
+        """For each pair of one of the (k, 4) `boxes` and a label that overlap so much: their indices, and the IoU."""
         parts = []
-        for start in range(0, max(len(unmatched), 1), _ROWS_AT_ONCE):
-            chosen = unmatched[start : start + _ROWS_AT_ONCE]
-            ious = box_ious(self.detections[chosen, :4], self.boxes)
-            detection, label = (ious >= NEAR_IOU).nonzero()
-            parts.append((chosen[detection], label, ious[detection, label]))
-        return Pairs(*map(np.concatenate, zip(*parts, strict=True)))
+        for start in range(0, max(len(boxes), 1), _ROWS_AT_ONCE):
+            ious = box_ious(boxes[start : start + _ROWS_AT_ONCE], self.boxes)
+            box, label = (ious >= min_iou).nonzero()
+            parts.append((start + box, label, ious[box, label]))
+        return tuple(map(np.concatenate, zip(*parts, strict=True)))
 
 
 @dataclass(frozen=True)

@@ -9,14 +9,15 @@ import numpy as np
 from utils.evaluation.matching import MATCH_IOU
 from utils.evaluation.scenes import Scene, Scenes
 
-SUSPICIONS = "wrong class", "wrong box", "missing label", "no object"
-WRONG_CLASS, WRONG_BOX, MISSING_LABEL, NO_OBJECT = range(len(SUSPICIONS))
+SUSPICIONS = "wrong class", "wrong box", "missing label", "double label", "no object"
+WRONG_CLASS, WRONG_BOX, MISSING_LABEL, DOUBLE_LABEL, NO_OBJECT = range(len(SUSPICIONS))
 
 # `row` is the label's row in the split, or -1 where it is missing. `detection` is NaN where there is none.
 SUSPECT = np.dtype([("score", "f4"), ("suspicion", "i1"), ("image", "i4"), ("row", "i8"), ("detection", "f4", 6)])
 MIN_SURPRISE = np.log(10)  # a label that no detection disputes is suspect where nine in ten like it are found
+TWIN_IOU = 0.85  # two labels that overlap so much are on one object
 MOVED_IOU = 0.2  # a box that overlaps a label less is more often a neighbour than the same object
-MODE="mean"
+
 
 def find_suspects(scenes: Scenes, thresholds: np.ndarray) -> np.ndarray:
     """A `SUSPECT` for each, with the likeliest first. Only detections above their class's threshold accuse a label."""
@@ -36,7 +37,7 @@ def _label_surprises(scenes: Scenes) -> np.ndarray:
     octaves = np.floor(np.log2((split.boxes[:, 2:] - split.boxes[:, :2]).prod(1)) / 2)  # of the side
     shares = [_share_at_most(support[scored], groups[scored]) for groups in (split.classes, octaves)]
     surprises = np.zeros(len(support))
-    surprises[scored] = {"mean":-np.log(shares).mean(0),"min":-np.log(shares).max(0),"size":-np.log(shares[1]),"class":-np.log(shares[0])}[MODE]
+    surprises[scored] = -np.log(shares).mean(0)
     return surprises
 
 
@@ -61,17 +62,23 @@ def _suspects(scene: Scene, thresholds: np.ndarray, label_surprise: np.ndarray) 
     accusers = accusing.detection[first]
     is_alone = ~confident.hits
     is_alone[accusing.detection] = is_alone[pairs.detection[pairs.iou >= MATCH_IOU]] = False
-    is_unseen = (support == 0) & (label_surprise >= MIN_SURPRISE)
-    is_unseen[accused] = False
 
-    wrong, missing, unseen = (np.empty(count, SUSPECT) for count in (len(accused), is_alone.sum(), is_unseen.sum()))
-    wrong["score"] = alarm_surprise[accusers] + label_surprise[accused]
-    wrong["suspicion"] = np.where(rows[accusers, 5] == scene.classes[accused], WRONG_BOX, WRONG_CLASS)
-    wrong["row"], wrong["detection"] = scene.rows[accused], rows[accusers]
-    missing["score"], missing["suspicion"] = alarm_surprise[is_alone], MISSING_LABEL
-    missing["row"], missing["detection"] = -1, rows[is_alone]
-    unseen["score"], unseen["suspicion"] = label_surprise[is_unseen], NO_OBJECT
-    unseen["row"], unseen["detection"] = scene.rows[is_unseen], np.nan
-    suspects = np.concatenate([wrong, missing, unseen])
-    suspects["image"] = scene.image
-    return suspects
+    is_found, is_open = confident.support > 0, np.ones(len(support), bool)
+    is_open[accused] = False
+    (unfound,) = (is_open & ~is_found).nonzero()
+    twins, others, _ = scene.labels_near(scene.boxes[unfound], TWIN_IOU)
+    doubled = np.unique(unfound[twins[is_found[others]]])
+    is_open[doubled] = False
+    is_unseen = is_open & (support == 0) & (label_surprise >= MIN_SURPRISE) & (thresholds[scene.classes] < 1)
+
+    kinds = np.where(rows[accusers, 5] == scene.classes[accused], WRONG_BOX, WRONG_CLASS)
+    groups = (
+        (alarm_surprise[accusers] + label_surprise[accused], kinds, scene.rows[accused], rows[accusers]),
+        (alarm_surprise[is_alone], MISSING_LABEL, -1, rows[is_alone]),
+        (label_surprise[doubled] + MIN_SURPRISE, DOUBLE_LABEL, scene.rows[doubled], np.nan),
+        (label_surprise[is_unseen], NO_OBJECT, scene.rows[is_unseen], np.nan),
+    )
+    tables = [np.empty(len(group[0]), SUSPECT) for group in groups]
+    for table, group in zip(tables, groups, strict=True):
+        table["score"], table["suspicion"], table["row"], table["detection"], table["image"] = *group, scene.image
+    return np.concatenate(tables)

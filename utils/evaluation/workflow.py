@@ -60,7 +60,7 @@ def validate(options: ValOptions) -> Result | list[Result]:
 def _single(options: ValOptions, dataset: Dataset, reader: ImageReader, painter: Painter | None) -> Result:
     likely = round_up(options.imgsz or DEFAULT_IMGSZ, USUAL_STRIDE)
     with reader.reading_ahead((likely, likely)):
-        from utils.evaluation.outputs import print_notes, print_table, save_validation
+        from utils.evaluation.outputs import print_diagnosis, print_notes, print_table, save_validation
         from utils.evaluation.predictions import category_ids, protect_labels, write_coco_results, write_labels
         from utils.evaluation.validation import DETECT_NMS
 
@@ -76,11 +76,13 @@ def _single(options: ValOptions, dataset: Dataset, reader: ImageReader, painter:
     if not options.map_only:
         reader.use_pixel_scale(runtime.preprocessing.pixel_scale)  # detect.py knows no dataset
         validation = validator.as_detected(runtime, validation, _settings(options, DETECT_NMS))
-    print_table(validation.metrics, per_class=options.verbose or len(dataset.names) < BRIEF_FROM_CLASSES)
+    per_class = options.verbose or len(dataset.names) < BRIEF_FROM_CLASSES
+    print_table(validation.metrics, per_class)
     print_notes(validator, validation)
     say("Milliseconds an image: {:.1f} preparing, {:.1f} inference, {:.1f} NMS".format(*validation.times))
 
-    save_validation(folder, validator, validation, painter)
+    if diagnosis := save_validation(folder, validator, validation, painter, options.min_precision):
+        print_diagnosis(diagnosis, per_class)
     if as_labels:
         write_labels(folder, reader.split, validation.detections, with_confidence=options.save_conf)
     if options.save_json:

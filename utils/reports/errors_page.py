@@ -1,6 +1,5 @@
 """errors.html: one file without scripts. Its size has a bound, whatever the counts of images, boxes and classes."""
 
-import base64
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -31,7 +30,7 @@ class Mark(NamedTuple):
 @dataclass(frozen=True)
 class Picture:
     name: str
-    address: str  # the JPEG as a data URL
+    jpeg: bytes
     window: tuple[int, int, int, int]  # the part of the image that it shows, as xyxy
     marks: list[Mark]  # in drawing order
     counts: Counter[MarkKind]  # with those that are not drawn
@@ -76,8 +75,7 @@ def picture(image: np.ndarray, name: str, window: tuple[int, int, int, int], mar
     jpeg = cv2.imencode(".jpg", pixels, [cv2.IMWRITE_JPEG_QUALITY, JPEG_QUALITY])[1]
     inside = [m for m in marks if m.box[0] <= right and m.box[1] <= bottom and m.box[2] >= left and m.box[3] >= top]
     drawn = sorted(inside, key=lambda mark: mark.kind in _BACKGROUND_KINDS)[:MAX_MARKS][::-1]
-    address = f"data:image/jpeg;base64,{base64.b64encode(jpeg.data).decode()}"
-    return Picture(name, address, window, drawn, Counter(mark.kind for mark in inside))
+    return Picture(name, jpeg.tobytes(), window, drawn, Counter(mark.kind for mark in inside))
 
 
 def render_page(page: ErrorsPage) -> str:

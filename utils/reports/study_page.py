@@ -1,13 +1,12 @@
 """A study's report files, among them the page that holds everything."""
 
-import base64
 from pathlib import Path
 
 import numpy as np
-from jinja2 import Environment, StrictUndefined
 
 from utils.files import replacing
 from utils.reports import study_tables
+from utils.reports.pages import render_template
 from utils.reports.study_plots import OUTCOME_COLOURS, curve_plots, interval_plot
 from utils.study import points
 from utils.study.analysis import Findings
@@ -33,10 +32,8 @@ def write_reports(folder: Path, findings: Findings) -> None:
 
 
 def _page(findings: Findings, intervals: bytes) -> str:
-    environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)
-    environment.filters["png_address"] = lambda png: f"data:image/png;base64,{base64.b64encode(png).decode()}"
-    template = environment.from_string(Path(__file__).with_suffix(".html").read_text(encoding="utf-8"))
-    return template.render(
+    return render_template(
+        Path(__file__).with_suffix(".html"),
         findings=findings,
         context=findings.context,
         formats=points,

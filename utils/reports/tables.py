@@ -1,11 +1,16 @@
 """Tables in which users' text stays text: for the terminal, documents and spreadsheets."""
 
+import csv
 import unicodedata
 from collections.abc import Callable, Iterable, Sequence
+from itertools import chain
+from pathlib import Path
 from typing import Any
 
 from tabulate import TableFormat, simple_separated_format, tabulate
 from wcwidth import wcwidth
+
+from utils.files import replacing
 
 _FORMULA_STARTS = ("=", "+", "-", "@")
 
@@ -29,6 +34,14 @@ def format_table(
 def spreadsheet_text(cell: str) -> str:
     """`cell` for a CSV file, after an apostrophe where a spreadsheet would take it for a formula."""
     return f"'{cell}" if cell.lstrip().startswith(_FORMULA_STARTS) or cell.startswith(("\t", "\r")) else cell
+
+
+def write_csv(path: Path, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """In UTF-8. None is an empty cell."""
+    with replacing(path) as partial, partial.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file:
+        writer = csv.writer(file)
+        for row in chain([header], rows):
+            writer.writerow([spreadsheet_text(cell) if isinstance(cell, str) else cell for cell in row])
 
 
 def _cell(value: object) -> str:

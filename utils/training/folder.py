@@ -16,7 +16,7 @@ from utils.checkpoints.format import Checkpoint, as_stored, save_checkpoint
 from utils.console import warn
 from utils.datasets.split import Split
 from utils.errors import UserError, require_extra
-from utils.evaluation.outputs import PICTURES
+from utils.evaluation.outputs import REPORTS
 from utils.files import FileInUse, exclusively, remove_partial_files, replacing, when_free
 from utils.hyp import Hyp
 from utils.loading.batches import Batch
@@ -72,7 +72,7 @@ class RunFolder:
         """An earlier run's weights stay until new ones replace them: this run may have started from them."""
         if self._checkpoints():
             self.superseded.touch()
-        for pattern in *_RESULTS, *PICTURES:
+        for pattern in *_RESULTS, *REPORTS:
             for file in self.path.glob(pattern):
                 with optional_file():
                     when_free(file, file.unlink)

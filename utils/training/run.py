@@ -18,7 +18,7 @@ from utils.checkpoints.loading import build_model, load_checkpoint
 from utils.console import say, warn
 from utils.datasets.split import OVERLAP_NOTE
 from utils.errors import UserError
-from utils.evaluation.outputs import print_notes, print_table, save_validation
+from utils.evaluation.outputs import print_diagnosis, print_notes, print_table, save_validation
 from utils.evaluation.scoring import Metrics
 from utils.evaluation.validation import Validation, Validator
 from utils.inference.classes import ClassMap
@@ -135,6 +135,7 @@ class Run:
             weights, best = latest
         else:
             weights, best = self._best or self._validate(self.ranks.broadcast(lambda: load_checkpoint(folder.best)))
+        diagnosis = None
         if not map_only:
             best = self.validator.as_detected(self._runtime_with(weights), best)
         if self.ranks.is_first:
@@ -144,13 +145,15 @@ class Run:
                 note = OVERLAP_NOTE if self.validator.split.overlaps_train else ""
                 painter.draw(plot_results, self.history.rows, note, folder.path / "results.png")
             with optional_file():
-                save_validation(folder.path, self.validator, best, painter)
+                diagnosis = save_validation(folder.path, self.validator, best, painter)
         if len(self.history.rows) < self.options.epochs:
             waited = counted(self.options.patience, "epoch")
             say(f"\nStopped early: nothing better in {waited}. Change that with --patience")
         say(f"\n{folder.best}, from epoch {self.history.best_epoch + 1}:")
         print_table(best.metrics, per_class=True)
         print_notes(self.validator, best)
+        if diagnosis:
+            print_diagnosis(diagnosis, per_class=False)
         for notice in closing_notices(self.history, self.recipe):
             say(f"Note: {notice}")
         return TrainingResult(folder.path, latest.validation.metrics, best.metrics, self.history)
