@@ -19,10 +19,10 @@ BRIGHT, DIM, FAINT = 255, 200, 180  # confidences 0.98, 0.63 and 0.31
 
 
 def advice_for(outcomes, min_precision=None, names="ab"):
-    """`outcomes` are each class's (confidence, has a label), each in an image of its own. Confidence 0 is a miss."""
+    """`outcomes` are each class's (confidence, has a label), each in an image of its own."""
     cases = [(index, *case) for index, own in enumerate(outcomes) for case in own]
     split = make_split(*([(index, 0, 0, 9, 9)] * is_right for index, _, is_right in cases))
-    detections = [found(*[(index, 0, 0, 9, 9, confidence)] * (confidence > 0)) for index, confidence, _ in cases]
+    detections = [found((index, 0, 0, 9, 9, confidence)) for index, confidence, _ in cases]
     metrics = score(split, detections, names)
     return advise(metrics.curves, names, range(len(names)), min_precision).classes, metrics.confidence
 

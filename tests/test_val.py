@@ -292,13 +292,13 @@ def test_skip_bad_goes_on_and_lists_the_faults(options, out, tmp_path):
 def test_each_run_gets_its_own_folder(options, out):
     for _ in range(3):
         val.run(**options, project=out.parent, name="alpha0.5", noplots=True)
-    assert files_in(out.parent) == {f"alpha0.5{number}/metrics.json" for number in ("", 2, 3)}
+    assert files_in(out.parent) == {f"alpha0.5{number}/{name}" for number in ("", 2, 3) for name in TABLES}
 
 
 def test_runs_that_start_at_once_get_their_own_folders(options, out):
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(lambda _: val.run(**options, project=out.parent, noplots=True), range(4)))
-    assert files_in(out.parent) == {f"exp{number}/metrics.json" for number in ("", 2, 3, 4)}
+    assert files_in(out.parent) == {f"exp{number}/{name}" for number in ("", 2, 3, 4) for name in TABLES}
 
 
 def test_exist_ok_leaves_nothing_stale(options, out, tmp_path):
@@ -306,7 +306,7 @@ def test_exist_ok_leaves_nothing_stale(options, out, tmp_path):
     validate_in(out, **options, save_txt=True, skip_bad=True, noplots=False)
     (tmp_path / "images/val/broken.png").unlink()
     validate_in(out, **options, save_txt=True, exist_ok=True, conf_thres=0.7)
-    assert files_in(out) == {"metrics.json", "labels/a.txt"}
+    assert files_in(out) == TABLES | {"labels/a.txt"}
     assert (out / "labels/a.txt").read_text() == "0 0.25 0.25 0.125 0.125\n"
 
 
