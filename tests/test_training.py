@@ -58,6 +58,8 @@ def test_the_run_folder(tiny, tmp_path, capsys):
     for name in pictures:
         with Image.open(folder / name) as picture:
             assert len(picture.convert("L").getcolors()) > 10, name
+    assert "8 images" in (folder / "errors.html").read_text(encoding="utf-8")
+    assert len((folder / "images.csv").read_text().splitlines()) == 1 + 8
     assert (folder / "results.csv").read_text().splitlines()[0] == (
         "epoch,train/box_loss,train/obj_loss,train/cls_loss,metrics/precision,metrics/recall,metrics/mAP_0.5,"
         "metrics/mAP_0.5:0.95,val/box_loss,val/obj_loss,val/cls_loss,x/lr0,x/lr1,x/lr2,metrics/mAP_0.75,train/iou"

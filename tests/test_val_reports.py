@@ -86,10 +86,10 @@ def test_the_confusion_matrix_has_true_classes_as_columns(drawn, tmp_path):
 
 
 def test_results_pass_over_epochs_without_validation(drawn, tmp_path):
-    (tmp_path / "results.csv").write_text("epoch,train/box_loss,metrics/recall\n0,0.5,\n1,0.25,0.75\n")
-    training_plots.plot_results(tmp_path / "results.csv", tmp_path / "results.png")
+    rows = [{"epoch": 0, "train/box_loss": 0.5}, {"epoch": 1, "train/box_loss": 0.25, "metrics/recall": 0.75}]
+    training_plots.plot_results(rows, "", tmp_path / "results.png")
     lines = {axes.get_title("left"): axes.lines[0].get_xydata().tolist() for axes in drawn["results.png"].axes}
-    assert (lines["train/box_loss"], lines["metrics/recall"]) == ([[0, 0.5], [1, 0.25]], [[1, 0.75]])
+    assert (lines["train/box_loss"], lines["metrics/recall"]) == ([[1, 0.5], [2, 0.25]], [[2, 0.75]])
 
 
 @pytest.mark.parametrize("unbuffered", ["", "1"])
