@@ -1,9 +1,10 @@
 """ONNX and OpenVINO in int8, with the ranges that the activations take on training images.
 
-ONNX Runtime's quantizer wraps convolutions in QuantizeLinear and DequantizeLinear nodes, which both runtimes turn
-into integer kernels. So the two formats hold the same numbers.
+ONNX Runtime's quantizer puts QuantizeLinear and DequantizeLinear nodes around convolutions. Both runtimes turn those
+into integer kernels.
 """
 
+import copy
 import math
 import tempfile
 from collections.abc import Iterator
@@ -12,8 +13,9 @@ from types import SimpleNamespace
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from models.common import Conv
 from utils.boxes import Letterbox
 from utils.console import progress
 from utils.datasets.split import Split
@@ -23,15 +25,22 @@ from utils.inference.runtime import Network, network_input
 from utils.options.export import ExportOptions
 
 CALIBRATION_IMAGES = 128
+SILU_FLOOR = -8.0  # below this, SiLU is within 0.003 of zero
 
 
 def write_int8(network: Network, images: Tensor, path: Path, options: ExportOptions, train: Split) -> None:
-    """Replace the float export at `path`. The first layer and the head stay in float: they lose most in 8 bits."""
+    """Replace the float export at `path`.
+
+    The head stays in float, since its outputs are the boxes. So does the first layer: on x86 CPUs without VNNI, sums of
+    its bright pixels overflow 16 bits.
+    """
     import_onnxruntime()
     import onnx
     from onnxruntime.quantization import QuantType, quant_pre_process, quantize_static
 
-    graph = to_onnx(network, images, options, half=False)
+    # OpenVINO computes the activation in float, inside the kernel. ONNX Runtime's kernel must end in 8 bits.
+    is_openvino = path.is_dir()
+    graph = to_onnx(network if is_openvino else _with_silu_floor(network), images, options, half=False)
     in_float = tuple(f"/network/model.{layer}/" for layer in (0, len(network.model.model) - 1))
     inputs = ({INPUT: batch} for batch in _calibration_batches(train, images.shape))
     with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
@@ -42,16 +51,26 @@ def write_int8(network: Network, images: Tensor, path: Path, options: ExportOpti
             prepared,
             quantized,
             SimpleNamespace(get_next=lambda: next(inputs, None)),
-            op_types_to_quantize=["Conv"],
+            op_types_to_quantize=["Conv", "Clip"],
             nodes_to_exclude=[node.name for node in graph.graph.node if node.name.startswith(in_float)],
             per_channel=True,
             activation_type=QuantType.QUInt8,
             weight_type=QuantType.QInt8,
+            extra_options={"OpTypesToExcludeOutputQuantization": ["Conv"] if is_openvino else []},
         )
-        if path.is_dir():
+        if is_openvino:
             save_openvino(onnx.load(quantized), path, half=False)
         else:
             quantized.replace(path)
+
+
+def _with_silu_floor(network: Network) -> Network:
+    """Spend none of the 256 steps on values that SiLU erases. The quantizer turns each clip into its range."""
+    model = copy.deepcopy(network.model)
+    for block in list(model.model[1:].modules()):
+        if isinstance(block, Conv) and isinstance(block.act, nn.SiLU):
+            block.act = nn.Sequential(nn.Hardtanh(SILU_FLOOR, torch.finfo().max), block.act)
+    return network._replace(model=model)
 
 
 def _calibration_batches(split: Split, shape: torch.Size) -> Iterator[np.ndarray]:

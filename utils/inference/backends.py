@@ -82,7 +82,6 @@ def open_onnx(path: Path, device: torch.device) -> Backend:
     settings = onnxruntime.SessionOptions()
     settings.intra_op_num_threads = torch.get_num_threads()
     settings.add_session_config_entry("session.intra_op.allow_spinning", "0")  # between runs, others need the cores
-    settings.add_session_config_entry("session.x64quantprecision", "1")  # or int8 sums saturate on CPUs without VNNI
     settings.log_severity_level = 4  # errors are raised, and need not be printed too
     providers: list[Any] = ["CPUExecutionProvider"]
     if device.type == "cuda" and "CUDAExecutionProvider" in onnxruntime.get_available_providers():
