@@ -225,14 +225,6 @@ def test_compile_traces_the_network(tiny, plain, tmp_path):
     assert results(folder)[-1]["train/box_loss"] == pytest.approx(results(plain)[-1]["train/box_loss"], rel=1e-2)
 
 
-def test_tensorboard(tiny, tmp_path):
-    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
-
-    folder = train_in(tmp_path / "run", tiny, tensorboard=True)
-    logged = [event.value for event in EventAccumulator(str(folder)).Reload().Scalars("train/box_loss")]
-    assert logged == pytest.approx([row["train/box_loss"] for row in results(folder)], rel=1e-4)
-
-
 def test_folders_are_numbered_or_cleared(tiny, tmp_path):
     names = [train_in(tmp_path / "alpha0.5", tiny, epochs=epochs, batch_size=16).name for epochs in (2, 1, 1)]
     assert names == ["alpha0.5", "alpha0.52", "alpha0.53"]

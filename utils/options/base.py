@@ -51,7 +51,7 @@ class Options(BaseModel):
 
     # Left out of every dump, so that no file that we write names code to run.
     plugin: Annotated[list[Text], OneOrMore, Flag(metavar="FILE"), Field(exclude=True)] = []
-    """Python files of your own that register blocks, heads, losses or assigners"""
+    """Python files of your own that register blocks, heads, losses, assigners or callbacks"""
 
     @field_validator("*")
     @classmethod

@@ -12,6 +12,7 @@ from utils.options.base import IMGSZ_FLAG, Flag, Fraction, OneOrMore, Options, S
 
 LATEST_RUN = "latest"
 AUTOMATIC_BATCH = -1
+PATH_OPTIONS = {"weights", "cfg", "data", "hyp", "project", "name"}  # options that hold paths
 
 
 class RunSettings(Options):
@@ -72,6 +73,10 @@ class RunSettings(Options):
     """Draw no pictures"""
     tensorboard: bool = False
     """Log each epoch's results for TensorBoard"""
+    mlflow: bool = False
+    """Log the settings and each epoch's results to MLflow"""
+    wandb: bool = False
+    """Log the settings and each epoch's results to Weights & Biases"""
     skip_bad: bool = False
     """Go on without faulty images, and list them in the run folder"""
     cache: Annotated[Literal["ram", "disk", "none"] | None, Flag(bare="ram")] = None
@@ -133,13 +138,17 @@ class TrainOptions(RunSettings):
         "local_rank": "start several processes with torchrun, which sets LOCAL_RANK",
         **dict.fromkeys(
             ("entity", "upload_dataset", "bbox_interval", "artifact_alias"),
-            "there is no Weights & Biases logging; see --tensorboard and results.csv",
+            "--wandb logs settings and results only, and WANDB_ENTITY names the team; see docs/tracking.md",
         ),
     }
 
     def as_dict(self) -> dict[str, Any]:
         """What opt.yaml holds."""
         return self.model_dump(mode="json", exclude={"resume", "check"})
+
+    def without_paths(self) -> dict[str, Any]:
+        """What may leave the machine, in best.pt or for a tracker."""
+        return {name: value for name, value in self.as_dict().items() if name not in PATH_OPTIONS}
 
     @field_validator("resume", mode="before")
     @classmethod

@@ -15,9 +15,10 @@ from utils.datasets.split import Dataset, Split
 from utils.options.base import flag_of
 from utils.options.compare import CompareOptions
 from utils.options.train import RunSettings
+from utils.trackers import TRACKERS
 
 # Any option that is not listed here is a condition, so one that is added to the trainer is guarded by default.
-_WITHOUT_EFFECT = {"device", "workers", "cache", "project", "name", "noplots", "tensorboard", "nosave", "save_period"}
+_WITHOUT_EFFECT = {"device", "workers", "cache", "project", "name", "noplots", "nosave", "save_period", *TRACKERS}
 _OF_THE_ARMS = {"losses", "seeds", "hyp", "set", "label_smoothing"}
 _BY_CONTENT = {"weights", "cfg", "data", "skip_bad"}
 

@@ -5,7 +5,6 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
@@ -15,7 +14,7 @@ from utils.boxes import box_scale, xywh2xyxy, xyxy2xywh
 from utils.checkpoints.format import Checkpoint, as_stored, save_checkpoint
 from utils.console import warn
 from utils.datasets.split import Split
-from utils.errors import UserError, require_extra
+from utils.errors import UserError
 from utils.evaluation.outputs import REPORTS
 from utils.files import FileInUse, exclusively, remove_partial_files, replacing, when_free
 from utils.hyp import Hyp
@@ -24,11 +23,11 @@ from utils.options.train import TrainOptions
 from utils.reports.batches import draw_batch
 from utils.reports.painter import Painter
 from utils.reports.training_plots import plot_labels
+from utils.tracking import TRACKING_FILES
 from utils.yaml_file import write_yaml
 
 DRAWN_BATCHES = 3
-PATH_OPTIONS = {"weights", "cfg", "data", "hyp", "project", "name"}  # options that hold paths
-_RESULTS = "results.csv", "results.png", "metrics.json", "labels.jpg", "train_batch?.jpg", "events.out.tfevents.*"
+_RESULTS = "results.csv", "results.png", "metrics.json", "labels.jpg", "train_batch?.jpg"
 
 
 @dataclass(frozen=True)
@@ -72,7 +71,7 @@ class RunFolder:
         """An earlier run's weights stay until new ones replace them: this run may have started from them."""
         if self._checkpoints():
             self.superseded.touch()
-        for pattern in *_RESULTS, *REPORTS:
+        for pattern in *_RESULTS, *REPORTS, *TRACKING_FILES:
             for file in self.path.glob(pattern):
                 with optional_file():
                     when_free(file, file.unlink)
@@ -126,12 +125,6 @@ class RunFolder:
                 painter.draw(draw_batch, images, boxes, batch.files, names, self.path / f"train_batch{step}.jpg")
             yield batch
 
-    def open_tensorboard(self, first_epoch: int) -> Any:
-        require_extra("tensorboard", "tensorboard")
-        from torch.utils.tensorboard import SummaryWriter
-
-        return SummaryWriter(str(self.path), purge_step=first_epoch)
-
 
 @contextmanager
 def optional_file() -> Iterator[None]:
@@ -145,8 +138,7 @@ def optional_file() -> Iterator[None]:
 def ema_checkpoint(average: Model, hyp: Hyp, options: TrainOptions, train: Split) -> Checkpoint:
     """What best.pt holds, and what is validated."""
     weights = {key: as_stored(tensor).to("cpu", copy=True).contiguous() for key, tensor in average.state_dict().items()}
-    settings = {name: value for name, value in options.as_dict().items() if name not in PATH_OPTIONS}
-    checkpoint = Checkpoint(average.yaml, list(average.names), weights, hyp.as_dict(), settings)
+    checkpoint = Checkpoint(average.yaml, list(average.names), weights, hyp.as_dict(), options.without_paths())
     checkpoint.pixel_scale = train.pixel_scale
     checkpoint.trained_images = None if train.content_keys is None else torch.from_numpy(train.content_keys)
     return checkpoint

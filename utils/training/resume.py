@@ -11,6 +11,7 @@ from utils.files import user_path
 from utils.hyp import AUTO, RECIPE_KEYS, Hyp, load_hyp, parse_overrides
 from utils.options.base import flag_of
 from utils.options.train import AUTOMATIC_BATCH, LATEST_RUN, TrainOptions
+from utils.trackers import TRACKERS
 from utils.training.folder import RunFolder
 from utils.training.precision import unrecorded_precision
 from utils.wording import listed
@@ -19,7 +20,7 @@ from utils.yaml_file import read_yaml
 # `data` may name the dataset at a new place; the run itself checks that the labels are the same.
 CHANGEABLE = (
     *("epochs", "patience", "batch_size", "close_mosaic", "data", "device", "workers", "cache", "sync_bn", "compile"),
-    *("noval", "val_period", "nosave", "save_period", "noplots", "tensorboard", "precision", "skip_bad"),
+    *("noval", "val_period", "nosave", "save_period", "noplots", "precision", "skip_bad", *TRACKERS),
 )
 _SETTLED_ELSEWHERE = {"resume", "exist_ok", "project", "name", "hyp", "set"}
 _FRESH_START = "To train on with other settings, start a new run from these weights: --weights"

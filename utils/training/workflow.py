@@ -12,11 +12,12 @@ from utils.checkpoints.loading import load_checkpoint
 from utils.console import say
 from utils.datasets.scan import load_dataset
 from utils.datasets.summary import describe_dataset
-from utils.errors import UserError, require_extra
+from utils.errors import UserError
 from utils.files import new_run_folder
 from utils.hyp import Hyp
 from utils.options.train import TrainOptions
 from utils.reports.painter import Painter
+from utils.tracking import require_trackers, tracking
 from utils.training.anchors import label_sizes
 from utils.training.data import TrainingData
 from utils.training.folder import RunFolder, optional_file
@@ -48,8 +49,7 @@ def train(
     resumed = find_run(options) if options.resume else None
     options = resumed.options if resumed else options.with_absolute_paths()
     hyp = resumed.hyp if resumed else hyp or resolve_hyp(options)
-    if options.tensorboard:
-        require_extra("tensorboard", "tensorboard")
+    require_trackers(options)
 
     with ExitStack() as stack:
         ranks = stack.enter_context(join_ranks(options.device))
@@ -63,7 +63,6 @@ def train(
 
         # Only now, when nothing more can be refused, does the run get a folder.
         folder = resumed.folder if resumed else ranks.broadcast(lambda: _new_folder(options))
-        board = None
         if ranks.is_first:
             stack.enter_context(folder.occupied())
             if not run.history.rows:
@@ -73,13 +72,12 @@ def train(
             folder.save_settings(run.options, run.hyp)
             with optional_file():
                 run.data.dataset.list_skipped(folder.path)
-            if options.tensorboard:
-                board = stack.enter_context(folder.open_tensorboard(len(run.history.rows)))
+            after_epoch = stack.enter_context(tracking(folder.path, run.options, run.hyp, run.history.rows))
         say(f"Run folder: {folder.path}\n")
         with _explaining_failures(options, folder, ranks):
-            for row in run.epochs(folder, painter):
-                for column, value in row.items() if board else ():
-                    board.add_scalar(column, value, int(row["epoch"]))  # type: ignore[union-attr]
+            for _ in run.epochs(folder, painter):
+                if ranks.is_first:
+                    after_epoch(run.history.latest_is_best, run.finished)
                 if on_epoch:
                     on_epoch(len(run.history.rows))
             result = run.report(folder, painter, map_only=map_only)
