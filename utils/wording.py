@@ -6,8 +6,8 @@ LINES_SHOWN = 20
 
 
 def counted(count: int, noun: str) -> str:
-    """As in "1 image", "1,200 images" and "3 classes"."""
-    ending = "" if count == 1 else "es" if noun.endswith(("s", "x", "ch")) else "s"
+    """As in "1 image", "1,200 images", "3 classes", "2 batches" and "2 epochs"."""
+    ending = "" if count == 1 else "es" if noun.endswith(("s", "x", "tch")) else "s"
     return f"{count:,} {noun}{ending}"
 
 
