@@ -195,6 +195,19 @@ def test_a_server_that_is_down_costs_a_warning_and_resuming_sends_the_rest(tiny,
     assert [in_mlflow(run) for run in mlflow_runs()] == [column(folder)]
 
 
+def test_wandb_without_a_login_asks_no_question(tiny, tmp_path, monkeypatch, capsys):
+    from wandb.errors import term
+
+    monkeypatch.delenv("WANDB_MODE")
+    monkeypatch.setattr(term, "can_use_terminput", lambda: pytest.fail("At a terminal, it would wait for a key"))
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        monkeypatch.setenv("WANDB_BASE_URL", f"http://127.0.0.1:{closed.getsockname()[1]}")
+        folder = train_in(tmp_path / "run", tiny, wandb=True)
+    assert "--wandb failed, and training goes on. You are not logged in" in capsys.readouterr().err
+    assert len(results(folder)) == 2
+
+
 def test_a_failing_tracker_is_tried_ever_less_often_and_catches_up(tiny, tmp_path, monkeypatch):
     log, finished, tries = trackers._TensorBoard.log, [0], []
     register_callback(lambda epoch: finished.append(epoch.number))  # it is called after the trackers

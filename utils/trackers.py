@@ -1,4 +1,4 @@
-"""TensorBoard, MLflow and Weights & Biases, behind one small interface. Each gets numbers and settings, and no files."""
+"""TensorBoard, MLflow and Weights & Biases, behind one interface. Each gets numbers and settings, and no files."""
 
 import logging
 import os
@@ -6,6 +6,8 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from time import time
 from typing import Any, Literal, NamedTuple, Protocol
+
+from utils.errors import UserError
 
 PROJECT = "yolov5-iou"  # unless the tracker's own environment variable names another
 WAIT_SECONDS = 30  # for a server. The libraries' own limits are minutes, or none
@@ -113,6 +115,10 @@ class _Wandb:
         os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
         import wandb
 
+        # At a terminal, init() would ask for a key, and training would wait for the answer without end.
+        is_online = wandb.setup().settings.mode not in ("offline", "dryrun", "disabled")
+        if is_online and not (wandb.run or wandb.login(prompt=False, verify=False)):
+            raise UserError("You are not logged in. Run: wandb login")
         settings = wandb.Settings(
             # Left to itself it also sends the console, the command line, the git remote, and a list of packages.
             console="off",
@@ -123,7 +129,6 @@ class _Wandb:
             x_save_requirements=False,
             quiet=True,
             init_timeout=WAIT_SECONDS,
-            login_timeout=WAIT_SECONDS,
             finish_timeout=WAIT_SECONDS,
         )
         self._run = wandb.init(

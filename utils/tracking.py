@@ -1,7 +1,6 @@
 """What is told of each finished epoch: the user's callbacks, and the trackers. Whatever they do, the run goes on."""
 
 import sys
-import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -11,7 +10,7 @@ from typing import Annotated, Any
 from pydantic import BaseModel, Field, NonNegativeInt
 
 from utils.console import write
-from utils.errors import require_extra
+from utils.errors import UserError, require_extra
 from utils.files import replacing
 from utils.hyp import Hyp
 from utils.options.train import TrainOptions
@@ -151,7 +150,8 @@ def _only_warning(title: str, warned: set[str]) -> Iterator[None]:
         yield
     except (Exception, SystemExit) as error:
         if title not in warned:
-            cause = describe_fault(error) or f"{' '.join(traceback.format_exception_only(error)[0].split()):.400}"
+            kind = "" if isinstance(error, UserError) else f"{type(error).__name__}: "
+            cause = describe_fault(error) or f"{kind}{' '.join(str(error).split()):.400}"
             _warn(f"{title} failed, and training goes on. {cause}")
         warned.add(title)
 
