@@ -40,8 +40,8 @@ def print_formats(workspace: Workspace, repeats: int) -> None:
             continue
         calibration = {"int8": True, "data": data} if int8 else {}
         with silence():
-            [file] = export.run(weights=workspace.weights, include=kind, imgsz=SIDE, output=data.parent, **calibration)
-        files[title] = Path(file)
+            [name] = export.run(weights=workspace.weights, include=kind, imgsz=SIDE, output=data.parent, **calibration)
+        files[title] = Path(name)
 
     photo = read_image(min(data.parent.glob("images/val/*")))
     image = Letterbox.fixed(photo.shape[:2], (SIDE, SIDE)).apply(photo)  # square, so that all do the same work

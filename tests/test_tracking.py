@@ -195,6 +195,15 @@ def test_a_server_that_is_down_costs_a_warning_and_resuming_sends_the_rest(tiny,
     assert [in_mlflow(run) for run in mlflow_runs()] == [column(folder)]
 
 
+def test_runs_that_start_together_create_one_store(tmp_path, monkeypatch):
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{tmp_path / 'new.db'}")
+    script = "import pathlib, utils.trackers as t; t.TRACKERS['mlflow'](t.TrackedRun(pathlib.Path(), {}), None, 0)"
+    environment = os.environ | {"PYTHONPATH": str(ROOT)}
+    starts = [subprocess.Popen([sys.executable, "-c", script], env=environment) for _ in range(2)]
+    assert [process.wait() for process in starts] == [0, 0]
+    assert len(mlflow_runs()) == 2
+
+
 def test_wandb_without_a_login_asks_no_question(tiny, tmp_path, monkeypatch, capsys):
     from wandb.errors import term
 

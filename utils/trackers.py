@@ -8,6 +8,7 @@ from time import time
 from typing import Any, Literal, NamedTuple, Protocol
 
 from utils.errors import UserError
+from utils.files import cache_folder
 
 PROJECT = "yolov5-iou"  # unless the tracker's own environment variable names another
 WAIT_SECONDS = 30  # for a server. The libraries' own limits are minutes, or none
@@ -63,12 +64,15 @@ class _Mlflow:
         os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
         os.environ.setdefault("MLFLOW_HTTP_REQUEST_TIMEOUT", str(WAIT_SECONDS))
         os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "0")  # a later epoch tries again
+        from filelock import FileLock
         from mlflow import MlflowClient
         from mlflow.entities import Param, RunTag
 
         logging.getLogger("mlflow.store").setLevel(logging.WARNING)
-        self._client = MlflowClient()
-        entry = self._find(earlier_id) or self._client.create_run(self._experiment(), run_name=run.name)
+        # A study's runs start at the same moment, and two that create one store would damage it.
+        with FileLock(cache_folder() / ".mlflow.lock"):
+            self._client = MlflowClient()
+            entry = self._find(earlier_id) or self._client.create_run(self._experiment(), run_name=run.name)
         self.id = self._id = entry.info.run_id
         settings, known = {name: str(value) for name, value in run.settings.items()}, entry.data.params
         new = [Param(name, value) for name, value in settings.items() if name not in known]
