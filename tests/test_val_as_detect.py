@@ -55,7 +55,9 @@ def paired(folder, least_iou, same_class):
     return np.array(pairs).astype(int)
 
 
-@pytest.mark.parametrize("more", [{}, {"nms": "vote"}, {"nms": "soft", "iou_thres": 0.3}, {"conf_thres": 0.4}], ids=str)
+@pytest.mark.parametrize(
+    "more", [{}, {"nms": "vote"}, {"nms": "soft", "iou_thres": 0.3}, {"conf_thres": 0.4}, {"tile": 480}], ids=str
+)
 def test_the_report_is_what_detect_py_delivers(photos, yolov5n, tmp_path, capsys, monkeypatch, more):
     for name in "tune_process", "signal.signal", "gc.freeze":  # they would outlast the test
         monkeypatch.setattr(f"utils.command.{name}", lambda *_: None)

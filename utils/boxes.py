@@ -1,4 +1,4 @@
-"""Box and letterbox geometry. `xywh` is centre and size, `xyxy` two corners; image sizes are (height, width)."""
+"""Box, tile and letterbox geometry. `xywh` is centre and size, `xyxy` two corners; image sizes are (height, width)."""
 
 from __future__ import annotations
 
@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 Boxes = TypeVar("Boxes", np.ndarray, "Tensor")
 
 PAD_VALUE = 114  # the gray that the stock weights were trained with
+TILE_OVERLAP = 0.2  # the least share of a tile's side that its neighbour sees too
 
 
 def xywh2xyxy(boxes: Boxes) -> Boxes:
@@ -55,6 +56,22 @@ def resize(image: np.ndarray, size: tuple[int, int], *, by_area: bool = False) -
         return image
     shrinks = size[0] < image.shape[0] or size[1] < image.shape[1]
     return cv2.resize(image, size[::-1], interpolation=cv2.INTER_AREA if by_area and shrinks else cv2.INTER_LINEAR)
+
+
+def tile_windows(size: tuple[int, int], tile: tuple[int, int]) -> np.ndarray:
+    """(n, 4) xyxy: the fewest tiles of one size that cover an image and overlap enough, evenly spread, row by row."""
+    height, width = min(tile[0], size[0]), min(tile[1], size[1])
+    tops, lefts = (
+        np.linspace(0, spare, math.ceil(spare / (side * (1 - TILE_OVERLAP))) + 1).round().astype(int)
+        for side, spare in ((height, size[0] - height), (width, size[1] - width))
+    )
+    left, top = (corners.ravel() for corners in np.meshgrid(lefts, tops))
+    return np.column_stack([left, top, left + width, top + height])
+
+
+def crops(image: np.ndarray, windows: np.ndarray) -> list[np.ndarray]:
+    """The image within each of the (n, 4) xyxy `windows`. They share its memory."""
+    return [image[top:bottom, left:right] for left, top, right, bottom in windows.tolist()]
 
 
 @dataclass(frozen=True)

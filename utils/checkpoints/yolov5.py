@@ -49,8 +49,9 @@ def from_yolov5(saved: dict[str, Any], source: str) -> Checkpoint:
         "registered_blocks": sorted({_class_name(module) for module in modules.values()} & EXTRA_BLOCKS.keys()),
     }
     checkpoint = Checkpoint(architecture, names, weights, source=source)
-    if isinstance(ours := saved.get("preprocessing"), dict) and ours.keys() == {"imgsz", "pixel_scale"}:  # export.py's
-        checkpoint.options, checkpoint.pixel_scale = {"imgsz": ours["imgsz"]}, ours["pixel_scale"]
+    if isinstance(ours := saved.get("preprocessing"), dict) and "pixel_scale" in ours:  # export.py's
+        checkpoint.options = {key: ours.get(key) for key in ("imgsz", "tile")}
+        checkpoint.pixel_scale = ours["pixel_scale"]
     checkpoint = checked(checkpoint)
     checkpoint.architecture |= _usual_activation(modules)
     return checkpoint

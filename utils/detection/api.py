@@ -27,7 +27,7 @@ from utils.media.images import read_image, to_rgb
 from utils.media.names import safe_name, unique_names
 from utils.media.urls import fetched, file_name, is_url, public_part
 from utils.options.base import Fraction, OneOrMore, Options
-from utils.options.inference import NmsKind, Sides
+from utils.options.inference import NmsKind, Sides, TileSide
 from utils.plugins import load_plugins
 from utils.wording import counted
 
@@ -56,7 +56,8 @@ def load(
     with silence(not verbose):
         detector = Detector([open_weights(name) for name in names], device, half=half, dnn=dnn)
         classes, size = counted(len(detector.names), "class"), size_text(detector.imgsz)
-        say(f"Loaded {', '.join(map(str, names))}: {classes}, image size {size}, on {detector.device}")
+        tiles = f", tiles of {detector.tile} pixels" if detector.tile else ""
+        say(f"Loaded {', '.join(map(str, names))}: {classes}, image size {size}{tiles}, on {detector.device}")
     return detector
 
 
@@ -75,6 +76,7 @@ class _Settings(Options):
     multi_label: bool
     nms: NmsKind
     size: Sides
+    tile: TileSide | None
 
 
 class Detector:
@@ -99,13 +101,19 @@ class Detector:
         runtime = self._runtime()
         self.names: Sequence[str] = Names(runtime.names)
         self.stride, self.imgsz = runtime.stride, runtime.preprocessing.size(None, runtime.stride, runtime.input_size)
+        self.tile: int | None = runtime.preprocessing.tile
 
     def __call__(
-        self, images: ImageLike | Sequence[ImageLike], size: int | tuple[int, int] | None = None, augment: bool = False
+        self,
+        images: ImageLike | Sequence[ImageLike],
+        size: int | tuple[int, int] | None = None,
+        augment: bool = False,
+        tile: int | None = None,
     ) -> Results:
         """Images are paths, URLs, PIL images or RGB arrays.
 
-        Each is fitted within `size`, one number or (height, width). The default is `imgsz`, the training size.
+        Each is fitted within `size`, one number or (height, width). The default is `imgsz`, the training size. With
+        `tile`, or the attribute of that name, large images are also seen in tiles of that many pixels.
         """
         values = {name: getattr(self, name) for name in _Settings.model_fields.keys() - {"size", *Options.model_fields}}
         if isinstance(self.classes, set | range | np.ndarray | torch.Tensor):
@@ -113,10 +121,12 @@ class Detector:
         runtime, names = self._runtime(augment), Names(self.names)
         if len(names) != len(runtime.names):
             raise UserError(f"The model has {counted(len(runtime.names), 'class')}, but names has {len(names)}")
-        chosen = _Settings.from_keywords(values | {"size": self.imgsz if size is None else size})
+        values |= {"size": self.imgsz if size is None else size, "tile": self.tile if tile is None else tile}
+        chosen = _Settings.from_keywords(values)
         class_conf = class_thresholds(self.thresholds, names, chosen.conf, "thresholds") if self.thresholds else None
-        settings = NmsSettings(kind=chosen.nms, class_conf=class_conf, **chosen.model_dump(exclude={"size", "nms"}))
-        predictor = Predictor(runtime, settings, chosen.size)
+        plain = chosen.model_dump(exclude={"size", "tile", "nms"})
+        settings = NmsSettings(kind=chosen.nms, class_conf=class_conf, **plain)
+        predictor = Predictor(runtime, settings, chosen.size, tile=chosen.tile or 0)
 
         given, start = list(images) if isinstance(images, list | tuple) else [images], time.perf_counter()
         pixels = [_read(image, runtime.preprocessing.pixel_scale) for image in given]

@@ -45,6 +45,8 @@ def detect(options: DetectOptions) -> Path:
 
             viewer = stack.enter_context(Viewer())
         predictor = _predictor(options)
+        if options.visualize and predictor.tile:
+            raise UserError("--visualize draws the features of one view of each image. Add --tile 0")
         recorder = FeatureRecorder(predictor.runtime) if options.visualize else None
 
         folder = new_run_folder(options.project, options.name, options.exist_ok)
@@ -101,7 +103,7 @@ def _predictor(options: DetectOptions) -> Predictor:
         class_conf=class_conf,
     )
     size = runtime.preprocessing.announce_size(options.imgsz, runtime.stride, runtime.input_size)
-    return Predictor(runtime, settings, size, classes=classes)
+    return Predictor(runtime, settings, size, classes=classes, tile=runtime.preprocessing.announce_tile(options.tile))
 
 
 def _predict(

@@ -150,6 +150,7 @@ def _validator(
         fixed_limit=options.max_det is not None,
         reader=reader,
         classes=classes,
+        tile=runtime.preprocessing.announce_tile(options.tile),
     )
 
 

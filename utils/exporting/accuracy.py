@@ -36,7 +36,8 @@ class AccuracyCheck:
         self.network, self.device = network, device
         with silence():
             classes = map_classes(network.model.names, dataset.names, dataset.description)
-        self.validator = Validator(dataset.splits["val"], dataset.names, imgsz=max(size), batch_size=8, classes=classes)
+        split, tile = dataset.splits["val"], network.preprocessing.tile
+        self.validator = Validator(split, dataset.names, imgsz=max(size), batch_size=8, classes=classes, tile=tile)
         self._model_scores: dict[Size | None, float] = {}
 
     def __call__(self, path: Path) -> Scores:

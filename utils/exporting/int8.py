@@ -22,6 +22,7 @@ from utils.datasets.split import Split
 from utils.exporting.writers import INPUT, save_openvino, to_onnx
 from utils.inference.backends import import_onnxruntime
 from utils.inference.runtime import Network, network_input
+from utils.loading.tiles import tile_split
 from utils.options.export import ExportOptions
 
 CALIBRATION_IMAGES = 128
@@ -42,7 +43,8 @@ def write_int8(network: Network, images: Tensor, path: Path, options: ExportOpti
     is_openvino = path.is_dir()
     graph = to_onnx(network if is_openvino else _with_silu_floor(network), images, options, half=False)
     in_float = tuple(f"/network/model.{layer}/" for layer in (0, len(network.model.model) - 1))
-    inputs = ({INPUT: batch} for batch in _calibration_batches(train, images.shape))
+    samples = tile_split(train, tile) if (tile := network.preprocessing.tile) else train
+    inputs = ({INPUT: batch} for batch in _calibration_batches(samples, images.shape))
     with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
         prepared, quantized = Path(scratch, "float.onnx"), Path(scratch, "int8.onnx")
         onnx.save(graph, prepared)

@@ -97,5 +97,5 @@ def metadata_of(network: Network, images: Tensor) -> dict[str, Any]:
 
 def _facts(network: Network) -> dict[str, Any]:
     """What every format carries in the same form."""
-    scale = network.preprocessing.pixel_scale
-    return {"stride": int(network.model.stride.max())} | ({"pixel_scale": scale} if scale else {})
+    optional = {"pixel_scale": network.preprocessing.pixel_scale, "tile": network.preprocessing.tile}
+    return {"stride": int(network.model.stride.max())} | {key: value for key, value in optional.items() if value}

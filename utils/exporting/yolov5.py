@@ -83,13 +83,17 @@ def write_yolov5(network: Network, images: Tensor, path: Path, options: ExportOp
         "model": _model_record(network.model, torch.float16 if options.half else torch.float32),
         **dict.fromkeys(("best_fitness", "ema", "updates", "optimizer", "wandb_id", "opt")),
         "date": datetime.now().isoformat(),
-        "preprocessing": {"imgsz": max(size), "pixel_scale": pixel_scale},
+        "preprocessing": {"imgsz": max(size), "pixel_scale": pixel_scale, "tile": network.preprocessing.tile},
     }
     with path.open("wb") as file:
         torch.save(saved, file, pickle_module=SimpleNamespace(__name__="pickle", Pickler=_Pickler))
 
     if max(size) != DEFAULT_IMGSZ:
         say(f"YOLOv5 runs every model at {DEFAULT_IMGSZ} pixels by default. Give it --imgsz {size_text(size)}")
+    if tile := network.preprocessing.tile:
+        warn(
+            f"YOLOv5 does not know that this model was trained on tiles. Cut images into tiles of {tile} pixels for it"
+        )
     if pixel_scale:
         warn(f"YOLOv5 does not know that {pixel_scale:g} is white for this model. Give it images of 8 bits")
     if later := [key for key, usual in _LATER_KEYS.items() if network.model.yaml[key] != usual]:

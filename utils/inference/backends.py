@@ -23,7 +23,7 @@ from utils.downloads import check_expansion
 from utils.errors import UserError, require_extra
 from utils.yaml_file import read_yaml
 
-METADATA_KEYS = ("names", "stride", "imgsz", "pixel_scale", "nms_conf")
+METADATA_KEYS = ("names", "stride", "imgsz", "pixel_scale", "tile", "nms_conf")
 TORCHSCRIPT_METADATA = "config.txt"
 OPENVINO_METADATA = "model_info"
 NCNN_METADATA = "metadata.yaml"

@@ -46,7 +46,8 @@ class Exported:
         self.input_size = (height, width) if height and width else None
         self.stride = int(backend.metadata.get("stride") or math.gcd(ASSUMED_STRIDE, height or 0, width or 0))
         sides, scale = backend.metadata.get("imgsz"), backend.metadata.get("pixel_scale")
-        self.preprocessing = Preprocessing(sides and (int(sides[0]), int(sides[1])), scale and float(scale))
+        tile = int(backend.metadata.get("tile") or 0)
+        self.preprocessing = Preprocessing(sides and (int(sides[0]), int(sides[1])), scale and float(scale), tile)
         self.has_nms = "nms_conf" in backend.metadata
         if self.has_nms:
             warn(

@@ -4,21 +4,24 @@ import time
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
 from models.levels import Level
-from utils.boxes import Letterbox
+from utils.boxes import Letterbox, crops, fitted_size
 from utils.console import say, warn
 from utils.errors import UserError
 from utils.inference.classes import ClassMap
 from utils.inference.nms import NmsSettings, suppress
 from utils.inference.runtime import Runtime
+from utils.inference.tiles import PARTNER_SHARE, merge_views, view_windows
 from utils.wording import counted
 
 CPU_BATCH_PIXELS = 2 * 672 * 672  # beyond this, activations fall out of a CPU's cache and each image takes longer
+MAX_BATCH = 32  # more gains a GPU no speed, and a large image's tiles would all be in memory at once
 
 
 @dataclass
@@ -31,14 +34,15 @@ class Prediction(NamedTuple):
     """One run of the network."""
 
     part: slice  # of the canvases that were given
-    detections: list[np.ndarray]  # for each, (n, 6) xyxy in the original's pixels, confidence and class; best first
+    detections: list[np.ndarray]  # for each, (n, 6) xyxy in its view's pixels, confidence and class; best first
     levels: Sequence[Level]
 
 
 class Predictor:
     """Images are fitted within `imgsz`, by default the training size, and padded by at least `margin` strides.
 
-    With `classes`, the detections and the `settings` have a dataset's class numbers in place of the model's.
+    With `classes`, the detections and the `settings` have a dataset's class numbers in place of the model's. With
+    `tile`, an image is also seen in tiles whose long side has that many of its pixels, each fitted within `imgsz`.
     """
 
     def __init__(
@@ -49,6 +53,7 @@ class Predictor:
         *,
         margin: float = 0.0,
         classes: ClassMap | None = None,
+        tile: int = 0,
     ) -> None:
         classes = classes or ClassMap(runtime.names, range(len(runtime.names)))
         self.names, numbers = classes.names, classes.numbers
@@ -56,9 +61,17 @@ class Predictor:
         if unknown := [index for index in wanted if not 0 <= index < len(self.names)]:
             raise UserError(f"There is no class {unknown[0]}: the model's classes are 0 to {len(self.names) - 1}")
         own = [index for index, number in enumerate(numbers) if number is not None and number in wanted]
-        self.runtime, self.margin = runtime, margin
+        self.runtime, self.settings, self.margin, self.tile = runtime, settings, margin, tile
         class_conf = settings.class_conf and [1 if one is None else settings.class_conf[one] for one in numbers]
-        self.settings = replace(settings, classes=own if len(own) < len(numbers) else None, class_conf=class_conf)
+        self._nms = replace(
+            settings,
+            classes=own if len(own) < len(numbers) else None,
+            class_conf=class_conf,
+            max_det=settings.max_det + 1,  # the one more shows that the limit was too low
+        )
+        if tile:  # weak boxes complete strong ones too, so that a box does not change when the threshold does
+            class_conf = class_conf and [PARTNER_SHARE * conf for conf in class_conf]
+            self._nms = replace(self._nms, conf=PARTNER_SHARE * settings.conf, class_conf=class_conf)
         self.imgsz = runtime.preprocessing.size(imgsz, runtime.stride, runtime.input_size)
         self._numbers = np.array(numbers, np.float32)
         self.seconds = Seconds()
@@ -71,18 +84,40 @@ class Predictor:
             return Letterbox.fixed(size, self.runtime.input_size)
         return Letterbox.tight(size, self.imgsz, self.runtime.stride, self.margin)
 
+    def windows(self, size: tuple[int, int]) -> np.ndarray:
+        """(views, 4) xyxy: the parts of an image that the network sees. The last is the whole image."""
+        if not self.tile:
+            return np.array([[0, 0, size[1], size[0]]])
+        return view_windows(size, fitted_size(self.imgsz, (self.tile, self.tile)))
+
     def __call__(self, images: Sequence[np.ndarray]) -> list[np.ndarray]:
-        """The detections of RGB images of any sizes. Those with equal canvases are batched."""
-        letterboxes = [self.letterbox(image.shape[:2]) for image in images]
+        """The detections of RGB images of any sizes. Views with equal canvases are batched."""
+        windows = [self.windows(image.shape[:2]) for image in images]
+        views = [view for image, own in zip(images, windows, strict=True) for view in crops(image, own)]
+        letterboxes = [self.letterbox(view.shape[:2]) for view in views]
         groups = defaultdict(list)
         for index, letterbox in enumerate(letterboxes):
             groups[letterbox.padded].append(index)
         found: dict[int, np.ndarray] = {}
-        for group in groups.values():
-            canvases = np.stack([letterboxes[index].apply(images[index]) for index in group])
-            for prediction in self.predict(canvases, [letterboxes[index] for index in group]):
-                found.update(zip(group[prediction.part], prediction.detections, strict=True))
-        return [found[index] for index in range(len(images))]
+        for canvas, group in groups.items():
+            waiting = iter(group)
+            while batch := list(islice(waiting, self.batch_limit(canvas) or MAX_BATCH)):
+                canvases = np.stack([letterboxes[index].apply(views[index]) for index in batch])
+                for prediction in self.predict(canvases, [letterboxes[index] for index in batch]):
+                    found.update(zip(batch[prediction.part], prediction.detections, strict=True))
+        in_order = map(found.pop, range(len(views)))
+        return [self.finish(list(islice(in_order, len(own))), own) for own in windows]
+
+    def finish(self, found: Sequence[np.ndarray], windows: np.ndarray) -> np.ndarray:
+        """An image's detections, from what `predict` has found in each of its `windows`."""
+        start, settings = time.perf_counter(), self.settings
+        rows = merge_views(found, windows, settings.iou, settings.agnostic)
+        if self.tile:
+            tensor = torch.from_numpy(rows)
+            rows = tensor[tensor[:, 4] > settings.thresholds(tensor)].numpy()
+        self._capped += len(rows) > settings.max_det
+        self.seconds.nms += time.perf_counter() - start
+        return rows[: settings.max_det]
 
     def predict(self, canvases: np.ndarray, letterboxes: Sequence[Letterbox]) -> Iterator[Prediction]:
         """Run (b, h, w, 3) canvases, in as many parts as it takes. A part that does not fit the GPU is halved."""
@@ -116,14 +151,13 @@ class Predictor:
             warn(f"{images} had more than {limit}, and the rest were dropped. Raise {option} to keep them")
 
     def _run(self, canvases: np.ndarray) -> tuple[list[np.ndarray], Sequence[Level]]:
-        count, limit = len(canvases), self.settings.max_det
+        count = len(canvases)
         if blanks := (self.runtime.batch_size or count) - count:
             canvases = np.pad(canvases, [(0, blanks), (0, 0), (0, 0), (0, 0)])
         start = time.perf_counter()
-        candidates = self.runtime.candidates(canvases, self.settings.candidate_conf)
+        candidates = self.runtime.candidates(canvases, self._nms.candidate_conf)
         middle = time.perf_counter()  # choosing candidates has waited for the device
-        found = suppress(candidates.rows[:count], replace(self.settings, max_det=limit + 1))
-        self._capped += sum(len(rows) > limit for rows in found)
+        found = suppress(candidates.rows[:count], self._nms)
         self.seconds.inference += middle - start
         self.seconds.nms += time.perf_counter() - middle
-        return [rows[:limit].numpy() for rows in found], candidates.levels
+        return [rows.numpy() for rows in found], candidates.levels

@@ -15,12 +15,12 @@ Size = tuple[int, int]
 class Preprocessing(NamedTuple):
     imgsz: Size | None = None  # height and width; None where the weights do not say, as YOLOv5's do not
     pixel_scale: float | None = None  # the 16-bit value that is white
+    tile: int = 0  # the side of the tiles that it was trained on, in an image's own pixels; 0 for whole images
 
     @classmethod
     def of(cls, checkpoint: Checkpoint) -> Self:
-        side = (checkpoint.options or {}).get("imgsz")
-        is_valid = isinstance(side, int) and 0 < side <= MAX_IMAGE_SIDE
-        return cls((side, side) if is_valid else None, checkpoint.pixel_scale)  # type: ignore[arg-type]
+        side, tile = (_valid_side((checkpoint.options or {}).get(key)) for key in ("imgsz", "tile"))
+        return cls((side, side) if side else None, checkpoint.pixel_scale, tile)
 
     def size(self, asked: Sequence[int] | None, stride: int, fixed: Size | None = None) -> Size:
         """The size to run at, given one or two sides or none. `fixed` is the only one that an export takes."""
@@ -37,6 +37,16 @@ class Preprocessing(NamedTuple):
             reason = "takes one size" if fixed else f"takes multiples of {stride}"
             warn(f"The model {reason}, so --imgsz is {size_text(size)}")
         return size
+
+    def announce_tile(self, asked: int | None) -> int:
+        """The tiles to run with, which are printed where the weights chose them."""
+        if asked is None and self.tile:
+            say(f"Tiles: {self.tile} pixels (from the weights)")
+        return self.tile if asked is None else asked
+
+
+def _valid_side(value: object) -> int:
+    return value if isinstance(value, int) and 0 < value <= MAX_IMAGE_SIDE else 0
 
 
 def size_text(size: Size) -> str:

@@ -183,7 +183,8 @@ class Ensemble:
             raise UserError("The models of an ensemble must have been trained with one scale for 16-bit pixels")
         largest = max((member.preprocessing.size(None, self.stride) for member in members), key=max)
         is_known = any(member.preprocessing.imgsz for member in members)
-        self.preprocessing = Preprocessing(largest if is_known else None, next(iter(scales), None))
+        tile = min({member.preprocessing.tile for member in members} - {0}, default=0)
+        self.preprocessing = Preprocessing(largest if is_known else None, next(iter(scales), None), tile)
 
     def candidates(self, batch: np.ndarray, conf: float) -> Candidates:
         found = [member.candidates(batch, conf).rows for member in self.members]

@@ -7,6 +7,7 @@ import tempfile
 import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from itertools import groupby
 from pathlib import Path
 from typing import Any, BinaryIO, Literal, NamedTuple
 
@@ -19,6 +20,7 @@ from utils.console import progress, warn
 from utils.datasets.split import Split
 from utils.errors import UserError
 from utils.files import cache_folder, replacing
+from utils.loading.tiles import TileSplit
 
 Cache = Literal["ram", "disk", "scratch", "none"]
 
@@ -89,10 +91,15 @@ class ImageStore:
         self._pixels = np.asarray(np.memmap(file, np.uint8, "r", shape=self.nbytes))
 
     def _decode_all(self, put: Callable[[int, np.ndarray], None], workers: int, peers: Peers = ALONE) -> None:
-        def decode(index: int) -> None:
-            put(index, resize(self.split.read(index, self.sizes[index]), self.sizes[index]))
+        split = self.split
 
-        share = range(peers.local_rank, len(self.sizes), peers.count)
+        def decode(indices: list[int]) -> None:
+            tiles = split.read_tiles(indices) if isinstance(split, TileSplit) else None
+            for index, image in zip(indices, tiles or (split.read(i, self.sizes[i]) for i in indices), strict=True):
+                put(index, resize(image, self.sizes[index]))
+
+        by_file = [list(indices) for _, indices in groupby(range(len(split)), split.files.__getitem__)]
+        share = by_file[peers.local_rank :: peers.count]
         with ThreadPoolExecutor(max(workers, 1)) as pool:
             for _ in progress(pool.map(decode, share), "Decoding images", total=len(share)):
                 pass
@@ -127,7 +134,7 @@ class ImageStore:
         states = [(stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for stat in map(os.stat, self.split.files)]
         folder = root / _digest((self.split.files, self.imgsz))
         folder.mkdir(parents=True, exist_ok=True)
-        path = folder / _digest((states, self.split.pixel_scale))
+        path = folder / _digest((states, self.split.pixel_scale, self.split.sizes.tolist()))
         with FileLock(folder.with_suffix(".lock")):
             if not path.exists() or path.stat().st_size != self.nbytes:
                 for outdated in folder.iterdir():

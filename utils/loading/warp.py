@@ -74,7 +74,7 @@ def warp_objects(objects: Objects, warp: np.ndarray, canvas: tuple[int, int], ou
     boxes = np.concatenate([corners.min(1), corners.max(1)], axis=1).clip(0, box_scale(output))
     min_visible = np.full(len(boxes), MIN_VISIBLE_BOX)
     for index, polygon in objects.polygons.items():
-        outline = _clip_polygon(_project(_clip_polygon(polygon, canvas), warp)[0], output)
+        outline = clip_polygon(_project(clip_polygon(polygon, canvas), warp)[0], output)
         boxes[index] = (*outline.min(0), *outline.max(0)) if len(outline) else 0
         min_visible[index] = MIN_VISIBLE_POLYGON
 
@@ -96,7 +96,7 @@ def _project(points: np.ndarray, warp: np.ndarray) -> tuple[np.ndarray, np.ndarr
     return moved[..., :2] / np.maximum(moved[..., 2:], MIN_DEPTH), moved[..., 2] > MIN_DEPTH
 
 
-def _clip_polygon(points: np.ndarray, size: tuple[int, int]) -> np.ndarray:
+def clip_polygon(points: np.ndarray, size: tuple[int, int]) -> np.ndarray:
     """The part of a (k, 2) polygon within an image, by cutting at each edge in turn (Sutherland and Hodgman)."""
     for axis, sign, edge in (0, 1, 0), (1, 1, 0), (0, -1, size[1]), (1, -1, size[0]):
         inside = sign * (points[:, axis] - edge)

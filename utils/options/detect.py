@@ -7,7 +7,7 @@ from typing import Annotated, ClassVar
 from pydantic import Field, NonNegativeInt, PositiveInt
 
 from utils.options.base import IMGSZ_FLAG, Fraction, OneOrMore, Options, Text
-from utils.options.inference import NmsKind, Sides
+from utils.options.inference import NmsKind, Sides, TileSide
 
 
 class DetectOptions(Options):
@@ -21,6 +21,8 @@ class DetectOptions(Options):
     """Dataset YAML whose class names and numbers replace the model's own; classes are matched by name"""
     imgsz: Annotated[Sides | None, IMGSZ_FLAG] = None
     """The size that images are fitted within: one number, or height and width; by default the training size, or 640"""
+    tile: TileSide | None = None
+    """Also look at large images in overlapping tiles of this many pixels; by default as in training, and 0 is off"""
     conf_thres: Fraction = 0.25
     """Keep detections above this confidence"""
     thresholds: Text = ""

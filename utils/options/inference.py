@@ -1,13 +1,14 @@
-"""What the options of val.py, detect.py, export.py and the Python API share."""
+"""What the options of several commands and the Python API share."""
 
 from typing import Annotated, Literal
 
-from pydantic import AfterValidator
+from pydantic import AfterValidator, Field
 
-from utils.options.base import OneOrMore, Side
+from utils.options.base import MAX_IMAGE_SIDE, OneOrMore, Side
 
 NmsKind = Literal["iou", "diou", "vote", "soft"]
 DEFAULT_IMGSZ = 640  # for weights that do not record the size that they were trained at
+MIN_TILE = 32
 
 
 def _one_or_two(sides: list[int]) -> list[int]:
@@ -17,3 +18,12 @@ def _one_or_two(sides: list[int]) -> list[int]:
 
 
 Sides = Annotated[list[Side], OneOrMore, AfterValidator(_one_or_two)]
+
+
+def _off_or_large_enough(side: int) -> int:
+    if 0 < side < MIN_TILE:
+        raise ValueError(f"give a tile's side in pixels, from {MIN_TILE}, or 0 for no tiles")
+    return side
+
+
+TileSide = Annotated[int, Field(ge=0, le=MAX_IMAGE_SIDE), AfterValidator(_off_or_large_enough)]

@@ -9,6 +9,7 @@ from pydantic import Field, NonNegativeInt, PositiveInt, field_validator, model_
 from utils.files import user_path
 from utils.metrics import loss_names
 from utils.options.base import IMGSZ_FLAG, Flag, Fraction, OneOrMore, Options, Side, Text
+from utils.options.inference import TileSide
 
 LATEST_RUN = "latest"
 AUTOMATIC_BATCH = -1
@@ -37,6 +38,8 @@ class RunSettings(Options):
     """Images in a batch, over all GPUs; -1 picks the largest that fits a GPU"""
     imgsz: Annotated[Side, IMGSZ_FLAG] = 640
     """Long side of the images, in pixels"""
+    tile: TileSide | None = None
+    """Train on overlapping tiles of this many pixels, each fitted within --imgsz, for small objects in large images"""
     rect: bool = False
     """Batch images of like proportions on the smallest canvas, without mosaic"""
     multi_scale: bool = False

@@ -7,7 +7,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
 from utils.options.base import IMGSZ_FLAG, Fraction, OneOrMore, Options, Side, Text
-from utils.options.inference import NmsKind
+from utils.options.inference import NmsKind, TileSide
 
 
 class ValOptions(Options):
@@ -21,6 +21,8 @@ class ValOptions(Options):
     """The most images in a batch; results do not depend on it"""
     imgsz: Annotated[Side | None, IMGSZ_FLAG] = None
     """Long side of the images, in pixels; by default the size that the weights were trained at, or else 640"""
+    tile: TileSide | None = None
+    """Also look at large images in overlapping tiles of this many pixels; by default as in training, and 0 is off"""
     conf_thres: Fraction | None = None
     """Keep detections above this confidence; by default 0.001, or 0.25 for --task speed"""
     iou_thres: Fraction | None = None
@@ -28,7 +30,7 @@ class ValOptions(Options):
     nms: NmsKind = "iou"
     """diou spares boxes whose centres lie apart; vote averages close boxes; soft lowers an overlapped box's score"""
     max_det: PositiveInt | None = None
-    """The most detections in an image; by default 300, or more where an image has more labels"""
+    """The most detections in an image; by default 300, or 1000 with tiles, and more where an image has more labels"""
     min_precision: Annotated[float, Field(gt=0, le=1)] | None = None
     """Advise each class's threshold for this precision, instead of for its best F1"""
     task: Literal["train", "val", "test", "speed", "study"] = "val"

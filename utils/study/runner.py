@@ -71,6 +71,7 @@ class Runner:
             imgsz=options.imgsz,
             batch_size=options.batch_size,
             workers=options.workers,
+            tile=options.tile or 0,
         )
 
 

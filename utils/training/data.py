@@ -14,9 +14,10 @@ from torch import distributed
 from utils.console import warn
 from utils.datasets.fingerprint import fingerprint, inventory, lost_images
 from utils.datasets.scan import load_dataset
-from utils.datasets.split import Dataset
+from utils.datasets.split import Dataset, Split
 from utils.errors import UserError
 from utils.loading.store import ALONE, Cache, ImageStore, Peers
+from utils.loading.tiles import tile_split
 from utils.options.train import RunSettings
 from utils.training.ranks import ranks_here
 from utils.wording import counted, listed
@@ -29,6 +30,7 @@ class TrainingData:
     dataset: Dataset
     cache: Cache | None
     workers: int
+    tile: int | None = None
     cache_folder: Path | None = None  # of the disk cache, in place of the user's
     _stores: dict[int, ImageStore] = field(default_factory=dict)
 
@@ -43,12 +45,18 @@ class TrainingData:
         )
         if not dataset.splits["train"].ordinary.any():
             raise UserError(f"{dataset.description}: the training images have no objects to learn")
-        return cls(dataset, options.cache, min(options.workers, os.cpu_count() or 1))
+        return cls(dataset, options.cache, min(options.workers, os.cpu_count() or 1), options.tile)
+
+    @cached_property
+    def samples(self) -> Split:
+        """What is trained on: the training images, or their tiles."""
+        split = self.dataset.splits["train"]
+        return tile_split(split, self.tile) if self.tile else split
 
     def images(self, imgsz: int) -> ImageStore:
         """The training images, decoded by now unless they are not to be kept. All ranks must ask together."""
         if imgsz not in self._stores:
-            store, peers = ImageStore(self.dataset.splits["train"], imgsz), _peers()
+            store, peers = ImageStore(self.samples, imgsz), _peers()
             cache = "ram" if self.keeps_in_memory(imgsz) else self.cache
             if cache is None:
                 cache = "scratch" if all(peers.all_gather(store.gains_from_scratch())) else "none"
@@ -57,13 +65,13 @@ class TrainingData:
         return self._stores[imgsz]
 
     def keeps_in_memory(self, imgsz: int) -> bool:
-        count = len(self.dataset.splits["train"]) + len(self.dataset.splits["val"])
+        count = len(self.samples) + len(self.dataset.splits["val"])
         return self.cache == "ram" or (self.cache is None and count * imgsz**2 * 3 < AUTOMATIC_CACHE_BYTES)
 
     @contextmanager
     def shared(self, imgsz: int) -> Iterator[Self]:
         """A copy to send to other processes. Images that are kept go into one file, which ends with the block."""
-        store = ImageStore(self.dataset.splits["train"], imgsz)
+        store = ImageStore(self.samples, imgsz)
         temporary = self.keeps_in_memory(imgsz) or (self.cache is None and store.gains_from_scratch())
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
             copy = replace(self, cache=self.cache or "none", _stores={})

@@ -130,7 +130,7 @@ def _check_settings(
         study.set_user_attr("settings", fixed | {"hyp": start.as_dict(), "data": data.fingerprint})
     stored = dict(study.user_attrs["settings"])
     hyp, fingerprint = Hyp.from_values(stored.pop("hyp"), str(folder)), stored.pop("data")
-    changes = describe_changes(stored, {name: fixed.get(name) for name in stored}, flag_of)
+    changes = describe_changes(stored, {name: fixed.get(name) for name in (*stored, "tile")}, flag_of)
     changes += describe_changes(hyp.as_dict(), start.as_dict())
     data = data if data.fingerprint == fingerprint else data.with_overlap()
     if data.fingerprint != fingerprint:

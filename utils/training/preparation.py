@@ -37,6 +37,7 @@ from utils.training.setup import (
     settle_anchors,
     starting_model,
 )
+from utils.training.small_objects import report_object_sizes
 
 
 def new_run(options: TrainOptions, hyp: Hyp, data: TrainingData, ranks: Ranks, *, scores_start: bool) -> Run:
@@ -46,6 +47,7 @@ def new_run(options: TrainOptions, hyp: Hyp, data: TrainingData, ranks: Ranks, *
     model, transfer = starting_model(options, hyp, data.dataset.names, start)
     hyp, reason = hyp.with_optimizer(options.optimizer), _reason_for_recipe(options, hyp)
     recipe, planner = _plan(options, hyp, model, data, ranks)
+    report_object_sizes(data.samples, recipe.options.imgsz)
     options, images = recipe.options, data.images(recipe.options.imgsz)
 
     if model.head.anchors_are_placeholders or not options.noautoanchor:
@@ -85,7 +87,7 @@ def resumed_run(options: TrainOptions, hyp: Hyp, data: TrainingData, ranks: Rank
 def _plan(options: TrainOptions, hyp: Hyp, model: Model, data: TrainingData, ranks: Ranks) -> tuple[Recipe, Planner]:
     """The recipe holds the options as they are settled here: image size, batch size and optimizer."""
     kind = recipe_class(hyp)
-    split = with_label_noise(data.dataset.splits["train"], options.label_noise, options.seed)
+    split = with_label_noise(data.samples, options.label_noise, options.seed)
     settled = {"imgsz": fitting_imgsz(options.imgsz, model), "optimizer": options.optimizer or kind.default_optimizer}
     options = options.model_copy(update=settled)
     # Before freezing: frozen layers store nothing for the backward pass, but still need memory to run.

@@ -71,6 +71,7 @@ class Run:
             batch_size=min(2 * options.batch_size // self.ranks.world, MAX_VAL_BATCH),
             workers=options.workers,
             keep_images=data.keeps_in_memory(options.imgsz),
+            tile=options.tile or 0,
             shard=(self.ranks.rank, self.ranks.world),
         )
         self._runtime: NetworkRuntime | None = None

@@ -30,6 +30,7 @@ from utils.training.setup import (
     settle_anchors,
     starting_model,
 )
+from utils.training.small_objects import report_object_sizes
 
 
 def train(
@@ -97,7 +98,9 @@ def check(options: TrainOptions) -> None:
         decode=True,
     )
     say(describe_dataset(dataset) + "\n")
-    if len(sizes := label_sizes(dataset.splits["train"], options.imgsz)):
+    samples = TrainingData(dataset, options.cache, options.workers, options.tile).samples
+    report_object_sizes(samples, options.imgsz)
+    if len(sizes := label_sizes(samples, options.imgsz)):
         start = load_checkpoint(options.weights) if options.weights else None
         model, transfer = starting_model(options, hyp, dataset.names, start)
         say(settle_anchors(model, transfer, sizes, hyp.with_optimizer(options.optimizer), options.seed))
