@@ -40,6 +40,8 @@ class Edit(BaseModel):
             raise ValueError("it needs exactly one of before, after, replace, remove and backbone")
         if self.action in ("before", "after") and not self.module:
             raise ValueError("it needs the module to insert")
+        if self.action == "replace" and [self.sources, self.repeats, self.module, self.args].count(None) == 4:
+            raise ValueError("it changes nothing. Give a new module, args, repeats or from")
         allowed = {"remove": set(), "backbone": {"pretrained"}}.get(
             self.action, {"sources", "repeats", "module", "args"}
         )
@@ -188,7 +190,11 @@ def _find(targets: _Targets, rows: Mapping[int, Row | None], source: str) -> lis
     for target in _as_list(targets):
         matches = [index for index, row in rows.items() if str(target) in (str(index), row and row.block)]
         if not matches:
-            raise UserError(f"{source}: an edit names {target!r:.40}, but the base has no such row or module left")
+            modules = ", ".join(dict.fromkeys(row.block for row in rows.values() if row))
+            raise UserError(
+                f"{source}: an edit names {target!r:.40}, but the base has no such row or module left. "
+                f"Its modules: {modules:.200}"
+            )
         found += matches
     return found
 

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from typing import Annotated
 
 from pydantic import PositiveInt
-from tabulate import tabulate
 from torch import nn
 
 from models.flops import count_flops
@@ -13,6 +12,7 @@ from models.yolo import Model
 from utils.command import run_command
 from utils.console import say
 from utils.options.base import IMGSZ_FLAG, Options, Side, Text
+from utils.reports.tables import text_table
 
 
 class SummaryOptions(Options):
@@ -36,13 +36,13 @@ def layer_table(model: Model, imgsz: int) -> str:
     side = _whole_cells(model, imgsz)
     flops = count_flops(model, side)
     rows = [
-        [index, *map(str, row), str(channels or ""), _parameters(layer), count / 1e9]
+        [index, *row, channels or None, f"{_parameters(layer):,}", count / 1e9]
         for index, (row, channels, layer, count) in enumerate(
             zip(model.rows, model.channels, model.model, flops, strict=True)
         )
     ]
-    headers = "layer", "from", "repeats", "module", "arguments", "channels", "parameters", "GFLOPs"
-    return f"{tabulate(rows, headers, floatfmt='.3f', intfmt=',')}\n\n{_totals(model, side, flops)}"
+    headers = "Layer", "From", "Repeats", "Module", "Arguments", "Channels", "Parameters", "GFLOPs"
+    return f"{text_table(headers, rows)}\n\n{_totals(model, side, flops)}"
 
 
 def main(arguments: Sequence[str] | None = None, program: str | None = None) -> int:

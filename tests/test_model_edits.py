@@ -112,6 +112,10 @@ def test_a_backbone_keeps_the_stages_that_a_classifier_lacks():
     [
         (edited({"before": 99, "module": "SE"}), "no such row"),
         (edited({"before": "SPP", "module": "SE"}), "no such row or module"),
+        (edited({"before": "sppf", "module": "SE"}), "Its modules: Conv, C3, SPPF"),
+        (edited({"replace": 8}), "it changes nothing"),
+        (edited({"replace": "C3", "module": None}), "it changes nothing"),
+        (edited(activation=None), "activation has no value"),
         (edited({"befor": 9, "module": "SE"}), "Did you mean 'before'"),
         (edited({"before": 9}), "needs the module"),
         (edited({"before": 9, "after": 9, "module": "SE"}), "exactly one of"),

@@ -29,6 +29,8 @@ def explain(error: ValidationError, known_keys: Iterable[str]) -> str:
             lines.append(f"{key}: {fault['ctx']['error']}".removeprefix(": "))
         elif fault["type"] == "missing":
             lines.append(f"{key} is required")
+        elif fault["input"] is None:
+            lines.append(f"{key} has no value")
         else:
             lines.append(f"{key}: {fault['msg']}, not {fault['input']!r:.80}")
     return "\n".join(dict.fromkeys(lines))

@@ -10,6 +10,7 @@ import zlib
 from collections.abc import Iterable, Sequence
 from functools import partial
 from importlib import import_module
+from importlib.util import module_from_spec, spec_from_file_location
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -51,9 +52,10 @@ def _load(path: Path) -> ModuleType:
     source = path.read_bytes()
     if path in _loaded and _loaded[path][0] == source:
         return _loaded[path][1]
-    module = ModuleType(f"plugin_{zlib.crc32(_PREFIX.encode() + bytes(path)):08x}")  # the same name in every process
-    vars(module).update(__file__=str(path), __builtins__=vars(builtins) | {"__import__": partial(_import, path)})
-    sys.modules[module.__name__] = module
+    name = f"plugin_{zlib.crc32(_PREFIX.encode() + bytes(path)):08x}"  # the same in every process
+    module = module_from_spec(spec_from_file_location(name, path))  # type: ignore[arg-type]
+    vars(module)["__builtins__"] = vars(builtins) | {"__import__": partial(_import, path)}
+    sys.modules[name] = module
     _loaded[path] = source, module
     try:
         exec(compile(source, path, "exec"), vars(module))

@@ -15,6 +15,7 @@ from utils.yaml_file import BACKSLASH_ADVICE, find_yaml, read_yaml
 
 SPLITS = ("train", "val", "test")
 
+_KEYS = {*SPLITS, "path", "names", "nc", "kpt_shape", "iscrowd"}
 _NOTHING: tuple[object, ...] = (None, "", "~", "null", "Null", "NULL", "None", [])
 _SHARE = re.compile(r"\s*(-?0?[.,]\d+|-?\d+(?:[.,]\d+)?(?=\s*%))\s*(%?)\s*")  # 2024 or 1.5 is a folder
 
@@ -88,6 +89,7 @@ def read_description(data: str | Path) -> Description:
     file = Path(absolute(find_yaml(data, "data")))
     values = {key: value for key, value in read_yaml(file, as_text=True).items() if value not in _NOTHING}
     try:
+        _refuse_misspelled_keys(values)
         shares = _shares(values)
         values |= dict.fromkeys(shares, values.get("train"))
         return Description(
@@ -105,6 +107,13 @@ def read_description(data: str | Path) -> Description:
         )
     except UserError as error:
         raise UserError(f"{file}: {error}") from None
+
+
+def _refuse_misspelled_keys(values: dict[str, Any]) -> None:
+    """To ignore `Path` or `kpt-shape` would read other images or other boxes."""
+    for key in values:
+        if (ours := re.sub(r"[- ]", "_", key.lower())) in _KEYS and ours not in values:
+            raise UserError(f"unknown key '{key}'. Did you mean '{ours}'?")
 
 
 def _shares(values: dict[str, Any]) -> dict[str, float]:

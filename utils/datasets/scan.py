@@ -50,7 +50,7 @@ def load_dataset(
     description = read_description(data)
     for name in splits:
         if name not in description.splits:
-            similar = [key for key in description.other_keys if key.lower().startswith(name)]  # valid, Train, test-dev
+            similar = [key for key in description.other_keys if key.lower().startswith(name)]  # valid, test-dev
             hint = f" Rename '{similar[0]}' if that is the one" if similar else ""
             raise UserError(f"{description.file}: there is no '{name}' split.{hint}")
     scan = _Scan(Cataloguer(description, provide(description, splits), single_cls), decode or skip_bad)

@@ -34,6 +34,8 @@ class _Deployed(nn.Module):
         super().__init__()
         self.network = copy.deepcopy(model).fuse().to(dtype).requires_grad_(False)
         self.network.head.anchors = model.head.anchors  # boxes are decoded in float32
+        for padding in (module for module in self.modules() if isinstance(module, nn.ZeroPad2d)):
+            padding.value = -0.0  # ONNX Runtime before 1.32 folds +0.0 into a MaxPool, which then ignores the zeros
         self.eval()
 
     def forward(self, images: Tensor) -> tuple[Tensor]:

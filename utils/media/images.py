@@ -120,6 +120,8 @@ def write_image(path: str | Path, rgb: np.ndarray) -> None:
         from pillow_heif import from_pillow
 
         return from_pillow(Image.fromarray(rgb)).save(path, quality=90, enc_params={"preset": "ultrafast"})
+    if suffix.lower() == ".avif":  # OpenCV 4 has no writer for it
+        return Image.fromarray(rgb).save(path, quality=90, speed=10)
     if not cv2.haveImageWriter(f"image{suffix}"):
         raise UserError(f"{path}: cannot write images of this kind. Use .jpg or .png")
     # cv2.imwrite would hide a full disk, and fails on Windows with names outside the code page.

@@ -35,8 +35,11 @@ def name_of(path: str) -> str:
 
 
 def common_folder(paths: Iterable[str]) -> str:
-    """Empty for paths on different drives, where `commonpath` would raise."""
-    return folder_of(os.path.commonprefix(list(paths)))  # noqa: RUF071
+    """With its closing separator. Empty for no paths, and for paths on different drives."""
+    try:
+        return os.path.commonpath(list(set(map(folder_of, paths)))).rstrip(os.sep) + os.sep
+    except ValueError:
+        return ""
 
 
 def is_wanted(name: str, suffixes: Collection[str]) -> bool:
