@@ -133,7 +133,7 @@ def test_files_as_people_save_them(load, text, encoding):
         ("alpha: true", "alpha: this key is not a switch"),
         ("lr0: nan", "lr0: Input should be a finite number"),
         ("lr0: 0,01", "lr0: Input should be a valid number"),
-        ("lr0:", "lr0: Input should be a valid number"),
+        ("lr0:", "lr0 has no value"),
         ("fliplr: 50", "fliplr: Input should be less than or equal to 1"),
         ("anchors: 0.3", "anchors: a level needs at least one anchor"),
     ],
