@@ -1,6 +1,7 @@
-"""Find out which box loss is best on a dataset, or that the seeds cannot tell.
+"""Find out which loss, block or setting is best on a dataset, and make the ablation table that shows it.
 
 python compare.py --data my.yaml --weights yolov5n.pt --epochs 30 --losses ciou eiou focal_eiou eiou:alpha=2 --seeds 3
+python compare.py --data my.yaml --weights yolov5n.pt --epochs 30 --design ablation.yaml --minutes 120
 """
 
 import sys
@@ -18,8 +19,11 @@ def _work(options: CompareOptions) -> Any:
 
 
 def run(**options: Any) -> Any:
-    """Compare from Python, with the flags as keywords: `run(data="my.yaml", losses=["ciou", "eiou"], seeds=3)`."""
-    return run_keywords(CompareOptions, _work, options)
+    """Compare from Python, with the flags as keywords: `run(data="my.yaml", losses=["ciou", "eiou"], seeds=3)`.
+
+    Here a device makes one run at a time unless `jobs` is given, since more processes import the calling script again.
+    """
+    return run_keywords(CompareOptions, _work, options if options.get("cluster") else {"jobs": 1} | options)
 
 
 def main(arguments: Sequence[str] | None = None, program: str | None = None) -> int:

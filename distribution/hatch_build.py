@@ -8,7 +8,7 @@ from typing import Any
 
 from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 
-SHIPPED = "*.py", "models/**/*", "utils/**/*", "hyp/*", "data/*.yaml"
+SHIPPED = "*.py", "models/**/*", "utils/**/*", "hyp/*", "designs/*", "data/*.yaml"
 SUFFIXES = ".py", ".yaml", ".html"
 ENTRY_POINTS = "train", "val", "detect", "export", "compare", "simulate"
 

@@ -86,7 +86,8 @@ def resolve_edits(values: Mapping[str, Any], source: str, file: Path | None = No
         return dict(values)
     if depth > MAX_BASES:
         raise UserError(f"{source}: its bases form a circle, or a chain of more than {MAX_BASES}")
-    resolved = read_model_yaml(locate(values["base"]), depth + 1)[0] if "base" in values else {}
+    base = values.get("base", {})  # a file, or from Python a whole model's values
+    resolved = dict(base) if isinstance(base, Mapping) else read_model_yaml(locate(base), depth + 1)[0]
     entries = []
     for entry in _as_list(values.get("edits") or []):
         if isinstance(entry, str):  # another file's edits and settings, without its base

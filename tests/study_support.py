@@ -2,7 +2,9 @@
 
 import numpy as np
 
-from utils.study.analysis import Context, analyse
+from utils.study.analysis import analyse
+from utils.study.decision import Rules
+from utils.study.facts import ArmFacts, Context
 from utils.study.scores import METRIC_TITLES, RunScores, SplitScores
 
 
@@ -19,8 +21,20 @@ def made_up_run(score, classes):
     return RunScores(device="cpu", by_epoch={1: 0.1, 2: score}, splits={"val": split, "test": test})
 
 
-def made_up_findings(scores, classes=(("cat", 5), ("dog", 7)), notes=(), command="python compare.py"):
-    """`scores` maps each arm's label to its score with each seed."""
+def made_up_findings(
+    scores, classes=(("cat", 5), ("dog", 7)), notes=(), command="python compare.py", latencies=None, **rules
+):
+    """`scores` maps each arm's label to its score with each seed. Labels such as `A + B` make a design."""
     runs = [[made_up_run(score, len(classes)) for score in arm] for arm in scores.values()]
-    context = Context("A study", {"Dataset": "pets.yaml"}, list(scores), list(notes), command)
-    return analyse(list(scores), runs, classes, context)
+    is_design = "baseline" in scores
+    changes = [frozenset(label.split(" + ")) - {"baseline"} if is_design else frozenset() for label in scores]
+    names = sorted(frozenset().union(*changes))
+    if max(map(len, changes)) > 1:
+        rules["ticks"] = np.array([[name in own for own in changes] for name in names])
+    arms = [
+        ArmFacts(label, label, own, 0, 1_760_000, 4_120_000_000, latency, 0.987)
+        for label, own, latency in zip(scores, changes, latencies or [0.0123] * len(scores), strict=True)
+    ]
+    settings = {"Dataset": "pets.yaml"}
+    context = Context("A study", settings, arms, names, "val", "on val", "a CPU", list(classes), list(notes), command)
+    return analyse(runs, Rules(**rules), context)

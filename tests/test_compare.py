@@ -26,6 +26,7 @@ from utils.media.images import read_image, write_image
 from utils.metrics import BASES, register_loss
 from utils.study import runner
 from utils.study.tracker import Tracker
+from utils.training.workflow import train
 from utils.yaml_file import read_yaml, write_yaml
 
 LOSSES = ["ciou", "eiou:alpha=2,box=0.1"]
@@ -34,7 +35,18 @@ RUNS = [f"{arm}/seed{seed}" for seed in (0, 1) for arm in ("ciou", "eiou-alpha-2
 
 
 @pytest.fixture(scope="module")
-def tiny(tmp_path_factory):
+def one_thread():
+    """Results on a CPU depend on the threads, which runs side by side divide among them."""
+    threads = torch.get_num_threads()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("OMP_NUM_THREADS", "1")
+        torch.set_num_threads(1)
+        yield
+    torch.set_num_threads(threads)
+
+
+@pytest.fixture(scope="module")
+def tiny(tmp_path_factory, one_thread):
     """Training options. The start is a short run's weights, so that scores are above zero."""
     folder = tmp_path_factory.mktemp("tiny")
     options = tiny_setup(folder)
@@ -67,11 +79,11 @@ def copy(whole, tmp_path):
 @pytest.fixture
 def trained(monkeypatch):
     """The runs that the trainer is called for from here on."""
-    calls, train = [], runner.train
+    calls = []
 
-    def recording(options, *arguments):
+    def recording(options, *arguments, **keywords):
         calls.append(f"{options.project.name}/{options.name}")
-        return train(options, *arguments)
+        return train(options, *arguments, **keywords)
 
     monkeypatch.setattr(runner, "train", recording)
     return calls
@@ -102,11 +114,11 @@ def test_a_run_equals_that_of_train(tiny, whole, tmp_path):
 @pytest.mark.parametrize("split", ["val", "test"])
 def test_the_last_epoch_is_scored_as_val_scores_it(tiny, whole, tmp_path, split):
     weights = whole.folder / RUNS[-1] / "weights/last.pt"
-    val.run(data=tiny["data"], weights=weights, imgsz=64, task=split, project=tmp_path, device="cpu", plots=False)
+    val.run(data=tiny["data"], weights=weights, task=split, nms="vote", project=tmp_path, device="cpu", plots=False)
     expected = json.loads((tmp_path / "exp/metrics.json").read_text())
     scores = {name: paired.values[1, 1] for name, paired in whole.findings.scores[split].items()}
     assert expected["map"] > 0
-    for name in "map", "map50", "map75", "map_small":
+    for name in "map", "map50", "map75", "map_small", "precision", "recall":
         assert scores[name] == pytest.approx(expected[name], rel=1e-3)
     assert scores["map75_95"] == pytest.approx(sum(expected["map_by_iou"][5:]) / 5, rel=1e-3)
     assert "map_large" not in scores
@@ -119,7 +131,7 @@ def test_curves_and_classes_agree_with_the_runs(whole):
     assert findings.by_epoch.values[1, 1].tolist() == pytest.approx(curve, rel=1e-5)
     assert findings.by_class.values.mean(axis=2) == pytest.approx(findings.primary.values)
     assert findings.by_iou.values.mean(axis=2) == pytest.approx(findings.primary.values)
-    assert "trained with the loss of ciou" in (whole.folder / "report.html").read_text(encoding="utf-8")
+    assert "trained with ciou" in (whole.folder / "report.html").read_text(encoding="utf-8")
 
 
 def test_a_finished_study_is_reported_again_wherever_its_files_lie(tiny, whole, copy, trained, tmp_path):
@@ -144,12 +156,15 @@ def test_added_arms_and_seeds_reuse_the_finished_runs(tiny, copy, trained, capsy
 def test_a_stopped_study_goes_on_in_the_middle_of_a_run(tiny, whole, tmp_path, monkeypatch):
     epochs = []
 
-    def stop_once(tracker, run, finished):
-        epochs.append(finished)
-        if len(epochs) == 3:
-            raise KeyboardInterrupt
+    def stop_once(options, data, on_epoch, *arguments, **keywords):
+        def count(finished):
+            epochs.append(finished)
+            if len(epochs) == 3:
+                raise KeyboardInterrupt
 
-    monkeypatch.setattr(Tracker, "on_epoch", stop_once)
+        return train(options, data, count, *arguments, **keywords)
+
+    monkeypatch.setattr(runner, "train", stop_once)
     with pytest.raises(KeyboardInterrupt, match="The same command continues"):
         study_in(tmp_path / "study", tiny)
     moved = (tmp_path / "study").rename(tmp_path / "moved")
@@ -164,6 +179,8 @@ def test_a_stopped_study_goes_on_in_the_middle_of_a_run(tiny, whole, tmp_path, m
         ({"epochs": 3, "cos_lr": True}, r"--epochs was 2, and is now 3\n  --cos-lr was False, and is now True"),
         ({"label_noise": 0}, "--label-noise was 0.05"),
         ({"set": ["lr0=0.02"]}, "lr0 was 0.01, and is now 0.02, in ciou, eiou"),
+        ({"nms": "iou"}, "--nms was vote, and is now iou"),
+        ({"folds": 2}, "--folds was None, and is now 2"),
         ({"label_smoothing": 0.1}, "label_smoothing was 0.0"),
         ({"weights": ""}, "the starting weights .* changed"),
         ({"single_cls": True}, "the class names changed"),
@@ -244,7 +261,7 @@ def test_a_diverged_run_is_recorded_and_the_study_goes_on(tiny, copy, trained, o
     for _ in range(2):
         findings = study_in(copy, tiny, losses=["ciou", "broken"]).findings
     assert trained == ["broken/seed0", "broken/seed1"]
-    assert findings.arms[1].diverged_seeds == [0, 1]
+    assert findings.arms[1].diverged_runs == [0, 1]
     with (copy / "summary.csv").open() as file:
         assert {(row["diverged"], float(row["mean"])) for row in csv.DictReader(file) if row["arm"] == "broken"} == {
             ("2", 0)
@@ -289,21 +306,6 @@ def test_comments_and_names_may_change(tiny, copy, trained, tmp_path, own_losses
         plugin.write_text(f"from utils.metrics import register_loss\ndef {name}{body}\nregister_loss('mine', {name})")
         study_in(copy, tiny, losses=["ciou", "mine"], seeds=1, plugin=plugin)
     assert trained == ["mine/seed0"]
-
-
-def test_a_study_of_format_1_is_reported_and_extended(tiny, whole, copy, trained):
-    record = json.loads((copy / "study.json").read_text())
-    for arm in record["arms"]:
-        arm["recipe"] = {key: value for key, value in arm.pop("settings").items() if key not in ("assigner", "recipe")}
-        arm["recipe"]["loss source"] = "0123abcd"
-        del arm["probe"], arm["source"]
-    record["conditions"]["settings"].pop("precision", None)
-    (copy / "study.json").write_text(
-        json.dumps({"format": 1, "conditions": record["conditions"], "arms": record["arms"]})
-    )
-    findings = study_in(copy, tiny, losses=[*LOSSES, "giou"]).findings
-    assert trained == ["giou/seed0", "giou/seed1"]
-    assert findings.primary.values[:2].tolist() == whole.findings.primary.values.tolist()
 
 
 def test_the_report_says_when_val_is_the_training_images(tiny, whole, tmp_path):

@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 import torch
 
-import compare
 import export
 import train
 import val
@@ -155,7 +154,11 @@ def test_exports_score_as_the_checkpoint_does(trained, shapes, tmp_path, kind, h
 
 
 def test_a_study(shapes, tmp_path):
-    compare.run(**shapes, losses=["ciou", "eiou"], seeds=2, project=tmp_path)
+    """The command's default is several runs side by side, where the machine has the cores."""
+    done = run_script("compare.py", *as_flags(shapes | {"losses": ["ciou", "eiou"], "seeds": 2, "project": tmp_path}))
+    assert ("side by side" in done.stdout) == (torch.get_num_threads() >= 4)
+    assert "failed" not in done.stderr
+    assert json.loads((tmp_path / "exp/latency.json").read_text())["device"] == torch.cuda.get_device_name(0)
     runs = [results(file.parent)[-1]["metrics/mAP_0.5"] for file in tmp_path.glob("**/results.csv")]
     assert len(runs) == 4
     assert all(math.isfinite(value) and value > LEARNED for value in runs)

@@ -11,6 +11,10 @@ class UserError(Exception):
     """Input that we refuse. The command line prints the message, without a traceback, and exits with 2."""
 
 
+class OutOfMemory(UserError):  # noqa: N818
+    """The work may succeed where it shares its device with less other work."""
+
+
 def did_you_mean(word: str, choices: Iterable[str]) -> str:
     """A sentence that names the nearest choice, with a leading space; empty where none is near."""
     nearest = get_close_matches(word, list(choices), n=1)

@@ -1,6 +1,6 @@
 """Counts and lists in messages."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 LINES_SHOWN = 20
 
@@ -9,6 +9,11 @@ def counted(count: int, noun: str) -> str:
     """As in "1 image", "1,200 images", "3 classes", "2 batches" and "2 epochs"."""
     ending = "" if count == 1 else "es" if noun.endswith(("s", "x", "tch")) else "s"
     return f"{count:,} {noun}{ending}"
+
+
+def join_words(words: Sequence[str]) -> str:
+    """As in "a, b and c"."""
+    return " and ".join(filter(None, [", ".join(words[:-1]), words[-1]]))
 
 
 def listed(lines: Iterable[str], limit: int = LINES_SHOWN) -> str:

@@ -10,7 +10,7 @@ COMMANDS = {
     "val": "score weights on a dataset",
     "detect": "find objects in images, videos and streams",
     "export": "write ONNX, TorchScript or OpenVINO",
-    "compare": "find out which box loss is best on a dataset",
+    "compare": "compare losses, blocks or settings, and make the ablation table",
     "simulate": "watch box losses at work, without a dataset",
     "summary": "print a model's layers, parameters and GFLOPs",
 }

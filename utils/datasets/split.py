@@ -3,7 +3,7 @@
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
@@ -103,6 +103,23 @@ class Split:
             content_keys=None if self.content_keys is None else self.content_keys[images],
             unlabelled=sorted(set(self.unlabelled).intersection(files)),
             **{name: getattr(self, name)[rows] for name in ("classes", "boxes", "areas", "crowd", "difficult")},
+        )
+
+    def joined(self, other: Self) -> Self:
+        """This split's images, and then those of `other`. They are numbered anew, since their ids may clash."""
+        names = "sizes", "classes", "boxes", "areas", "crowd", "difficult", "points"
+        arrays: dict[str, Any] = {name: np.concatenate([getattr(self, name), getattr(other, name)]) for name in names}
+        mine, theirs = self.content_keys, other.content_keys
+        return replace(
+            self,
+            files=self.files + other.files,
+            image_ids=list(range(len(self) + len(other))),
+            starts=np.concatenate([self.starts, self.starts[-1] + other.starts[1:]]),
+            point_starts=np.concatenate([self.point_starts, self.point_starts[-1] + other.point_starts[1:]]),
+            unlabelled=self.unlabelled + other.unlabelled,
+            overlaps_train=self.overlaps_train or other.overlaps_train,
+            content_keys=None if mine is None or theirs is None else np.concatenate([mine, theirs]),
+            **arrays,
         )
 
     def objects(self, index: int) -> np.ndarray:

@@ -7,46 +7,46 @@ import numpy as np
 from utils.files import replacing
 from utils.reports import study_tables
 from utils.reports.pages import render_template
-from utils.reports.study_plots import OUTCOME_COLOURS, curve_plots, interval_plot
+from utils.reports.study_plots import OUTCOME_COLOURS, effect_plot, interval_plot, pdf_bytes, png_bytes, study_figures
 from utils.study import points
 from utils.study.analysis import Findings
-from utils.study.scores import IOU_THRESHOLDS, METRIC_TITLES, VERDICT_SPLIT, VERDICT_TITLE
+from utils.study.scores import METRIC_TITLES, VERDICT_METRIC
 
 PAGE = "report.html"
 _FULL_SHADE = 0.02  # a table whose differences are all below this AP stays pale
 
 
 def write_reports(folder: Path, findings: Findings) -> None:
-    intervals = interval_plot(findings)
     files = {
         "summary.csv": study_tables.summary_csv(findings).encode(),
         "runs.csv": study_tables.runs_csv(findings).encode(),
         "summary.md": study_tables.markdown_summary(findings).encode(),
         "summary.tex": study_tables.latex_summary(findings).encode(),
-        "intervals.png": intervals,
-        PAGE: _page(findings, intervals).encode(),
     }
-    for name, content in files.items():
+    pictures = {}
+    for stem, figure in study_figures(findings).items():
+        files[f"{stem}.png"] = pictures[stem] = png_bytes(figure)
+        files[f"{stem}.pdf"] = pdf_bytes(figure)
+    for name, content in (files | {PAGE: _page(findings, pictures).encode()}).items():
         with replacing(folder / name) as partial:
             partial.write_bytes(content)
+    for name in {"effects.png", "effects.pdf"} - files.keys():  # of an earlier design
+        (folder / name).unlink(missing_ok=True)
 
 
-def _page(findings: Findings, intervals: bytes) -> str:
+def _page(findings: Findings, pictures: dict[str, bytes]) -> str:
+    plots = {"intervals": interval_plot, "effects": effect_plot}
     return render_template(
         Path(__file__).with_suffix(".html"),
         findings=findings,
         context=findings.context,
         formats=points,
+        tables=study_tables,
         metric_titles=METRIC_TITLES,
-        verdict_split=VERDICT_SPLIT,
-        verdict_title=VERDICT_TITLE,
+        score_title=METRIC_TITLES[VERDICT_METRIC],
         outcome_colours=OUTCOME_COLOURS,
-        intervals=intervals,
-        narrow_intervals=interval_plot(findings, narrow=True),
-        learning_curves=curve_plots(findings, findings.epochs, "Epoch", findings.by_epoch, VERDICT_TITLE),
-        iou_curves=curve_plots(
-            findings, IOU_THRESHOLDS.tolist(), "IoU threshold", findings.by_iou, f"mAP on {VERDICT_SPLIT}"
-        ),
+        pictures=pictures,
+        narrow={stem: png_bytes(plot(findings, narrow=True)) for stem, plot in plots.items() if stem in pictures},
         class_shades=_class_shades(findings),
     )
 

@@ -1,9 +1,11 @@
 """What all runs of a study have in common, and so what must not change while it lasts."""
 
 import hashlib
+import math
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Self
 
+import torch
 from pydantic import BaseModel
 
 from models.edits import read_model_yaml
@@ -16,10 +18,12 @@ from utils.options.base import flag_of
 from utils.options.compare import CompareOptions
 from utils.options.train import RunSettings
 from utils.trackers import TRACKERS
+from utils.training.setup import continuing
 
 # Any option that is not listed here is a condition, so one that is added to the trainer is guarded by default.
 _WITHOUT_EFFECT = {"device", "workers", "cache", "project", "name", "noplots", "nosave", "save_period", *TRACKERS}
-_OF_THE_ARMS = {"losses", "seeds", "hyp", "set", "label_smoothing"}
+_OF_THE_CALL = {"seeds", "minutes", "margin", "jobs", "cluster"}
+_OF_THE_ARMS = {"losses", "design", "hyp", "set", "label_smoothing"}
 _BY_CONTENT = {"weights", "cfg", "data", "skip_bad"}
 
 
@@ -33,23 +37,45 @@ class Conditions(BaseModel):
         for name, split in dataset.splits.items():
             contents[f"the {name} labels"] = _labels_digest(split)
             contents[f"the {name} images"] = _images_digest(split, options.workers)
-        settings = options.model_dump(mode="json", exclude=_WITHOUT_EFFECT | _OF_THE_ARMS | _BY_CONTENT)
-        return cls(settings=settings, contents=contents)
+        free = _WITHOUT_EFFECT | _OF_THE_CALL | _OF_THE_ARMS | _BY_CONTENT
+        return cls(settings=options.model_dump(mode="json", exclude=free), contents=contents)
 
     def changes_since(self, before: Self) -> list[str]:
-        changes = describe_changes(before.settings, self.settings, flag_of)
+        """An option that is newer than the study was at its default."""
+        defaults = CompareOptions.model_construct().model_dump(mode="json", include=set(self.settings))
+        changes = describe_changes(defaults | before.settings, self.settings, flag_of)
         return changes + [f"{name} changed" for name in changed_keys(before.contents, self.contents)]
+
+
+def settled(options: CompareOptions, stored: Conditions | None, device: torch.device) -> CompareOptions:
+    """With a value for each condition that was left open: the one that the study began with, or else the default."""
+    # --image-weights learns from each validation. Otherwise longer runs get more points, for a smaller share of time.
+    period = 1 if options.image_weights else math.isqrt(options.epochs)
+    values = {"score_on": "val", "nms": "vote", "val_period": period} | (stored.settings if stored else {})
+    left_open = [name for name in ("score_on", "nms", "val_period") if getattr(options, name) is None]
+    options = options.model_copy(update={name: values[name] for name in left_open})
+    return continuing(options, stored.settings if stored else None, device)
 
 
 def model_digests(options: RunSettings) -> dict[str, str]:
     """Of the files that each run reads anew."""
-    digests = {}
-    if options.weights:
-        digests["the starting weights (--weights)"] = file_digest(find_weights(options.weights))
-    if options.cfg:
-        architecture = read_model_yaml(options.cfg)[0]
-        digests["the architecture (--cfg)"] = _digest(ascii(sorted(architecture.items())).encode())
-    return digests
+    digests = {
+        "the starting weights (--weights)": weights_digest(options.weights),
+        "the architecture (--cfg)": architecture_digest(options.cfg),
+    }
+    return {name: digest for name, digest in digests.items() if digest}
+
+
+def weights_digest(weights: str) -> str:
+    return file_digest(find_weights(weights)) if weights else ""
+
+
+def architecture_digest(cfg: str | dict[str, Any]) -> str:
+    """Of the resolved values, so that neither comments nor the way to them count."""
+    if not cfg:
+        return ""
+    values = cfg if isinstance(cfg, dict) else read_model_yaml(cfg)[0]
+    return _digest(ascii(sorted(values.items())).encode())
 
 
 def _labels_digest(split: Split) -> str:

@@ -2,60 +2,91 @@
 
 from collections.abc import Iterator, Sequence
 
+import numpy as np
+
 from utils.changes import changed_keys
-from utils.checkpoints.format import Checkpoint
-from utils.datasets.split import OVERLAP_NOTE, Dataset
+from utils.datasets.split import OVERLAP_NOTE, Dataset, Split
+from utils.hyp import RECIPE_KEYS
 from utils.metrics import loss_keys
 from utils.options.compare import CompareOptions
-from utils.study.analysis import Context, ScoreTable
 from utils.study.arms import LOSS, Arm
-from utils.study.verdict import join_words
+from utils.study.design import Design
+from utils.study.facts import ArmFacts, Context
+from utils.study.latency import Latencies
+from utils.study.networks import Network
+from utils.study.scores import ScoreTable
 from utils.training.setup import recipe_class
-from utils.wording import counted
+from utils.wording import counted, join_words
 
-_PAIRING_KEYS = {
-    "anchors": ("anchors", "anchor_t"),  # anchor_t decides whether they are refitted, and to what
-    "augmentation": (
-        *("hsv_h", "hsv_s", "hsv_v", "degrees", "translate", "scale", "shear", "perspective"),
-        *("flipud", "fliplr", "mosaic", "mixup", "copy_paste"),
-    ),
-}
-_LESS_PAIRED = "The intervals still hold, but pairing narrows them less."
-_LEFT_OUT_NAMED = 6
+_NMS_NAMES = {"iou": "plain NMS", "diou": "DIoU-NMS", "vote": "box voting", "soft": "Soft-NMS"}
+_NAMED_AT_MOST = 6
+_LESS_PRETRAINED = 0.05  # a share of the weights that a short schedule may not make up for
 
 
-def describe(options: CompareOptions, dataset: Dataset, arms: Sequence[Arm], notes: list[str]) -> Context:
-    sizes = ", ".join(f"{len(split):,} {name}" for name, split in dataset.splits.items())
-    start = f"from {options.weights}" if options.weights else "from scratch"
+def describe(
+    options: CompareOptions,
+    dataset: Dataset,
+    design: Design,
+    arms: Sequence[Arm],
+    networks: Sequence[Network],
+    latencies: Latencies,
+    notes: list[str],
+) -> Context:
+    """With folds, `dataset` has the images of them all in train."""
+    assert options.score_on is not None
+    splits = dict(dataset.splits)
+    if options.folds:
+        del splits["val"]
+    scored = [splits[name] for name in ("train" if options.folds else options.score_on).split("+")]
+    images = counted(sum(map(len, scored)), "image")
+    place = f"{options.folds} folds of train and val" if options.folds else options.score_on
+    scoring = f"on {place} ({images}), with {_NMS_NAMES[str(options.nms)]}"
+
+    baseline = arms[0].options
+    sizes = ", ".join(f"{len(split):,} {name}" for name, split in splits.items())
+    start = f"from {baseline.weights}" if baseline.weights else "from scratch"
+    optimizer = baseline.optimizer or recipe_class(arms[0].hyp).default_optimizer
     settings = {
         "Dataset": f"{options.data}: {sizes} images; {counted(len(dataset.names), 'class')}",
-        "Model": f"{options.cfg}, {start}" if options.cfg else options.weights,
-        "Training": f"{counted(options.epochs, 'epoch')} at {options.imgsz} px, batch {options.batch_size}, "
-        f"{_recipes(options, arms)}, {options.precision}"
-        + (f", label noise {options.label_noise:g}" if options.label_noise else ""),
-        "Runs": f"{len(arms)} arms with {counted(options.seeds, 'seed')} each",
+        "Model": f"{baseline.cfg}, {start}" if baseline.cfg else baseline.weights,
+        "Training": f"{counted(baseline.epochs, 'epoch')} at {networks[0].imgsz} px, batch {baseline.batch_size}, "
+        f"recipe {arms[0].hyp.recipe} ({optimizer}), {baseline.precision}"
+        + (f", label noise {baseline.label_noise:g}" if baseline.label_noise else ""),
+        "Scoring": f"The last epoch, {scoring} (val.py --nms {options.nms})",
     }
-    title = f"Box losses on {'/'.join(dataset.description.parts[-2:])}"
-    overlaps = [f"{name}: {OVERLAP_NOTE}" for name, split in dataset.splits.items() if split.overlaps_train]
-    return Context(title, settings, arm_descriptions(arms), overlaps + notes, options.command_line())
-
-
-def _recipes(options: CompareOptions, arms: Sequence[Arm]) -> str:
-    optimizers = {arm.hyp.recipe: options.optimizer or recipe_class(arm.hyp).default_optimizer for arm in arms}
-    return join_words([f"recipe {recipe} ({optimizer})" for recipe, optimizer in optimizers.items()])
+    facts = [
+        ArmFacts(
+            *(arm.label, description, arm.request.changes, arm.first_seed),
+            *(network.parameters, network.flops, latencies.seconds[network.identity], network.pretrained_share),
+        )
+        for arm, description, network in zip(arms, arm_descriptions(arms), networks, strict=True)
+    ]
+    overlaps = [f"{name}: {OVERLAP_NOTE}" for name, split in splits.items() if split.overlaps_train]
+    return Context(
+        title=f"{'An ablation' if design.changes else 'A comparison'} on {'/'.join(dataset.description.parts[-2:])}",
+        settings=settings,
+        arms=facts,
+        changes=design.changes,
+        split=options.score_on,
+        scoring=scoring,
+        latency_device=latencies.device,
+        classes=_label_counts(dataset.names, scored),
+        notes=overlaps + notes,
+        command=options.command_line(),
+    )
 
 
 def arm_descriptions(arms: Sequence[Arm]) -> list[str]:
-    return ["; ".join([arm.hyp.describe_loss(), *_other_changes(arms[0], arm).values()]) for arm in arms]
+    return ["; ".join([arm.hyp.describe_loss(), *_other_changes(arms[0], arm)]) for arm in arms]
 
 
-def design_notes(options: CompareOptions, arms: Sequence[Arm], start: Checkpoint | None) -> list[str]:
+def design_notes(options: CompareOptions, arms: Sequence[Arm], networks: Sequence[Network]) -> list[str]:
     """What is known before any training."""
-    notes = [*(_pretraining_notes(start, arms) if start else []), *_pairing_notes(arms)]
+    notes = list(_pretraining_notes(arms, networks))
     if registered := [arm.label for arm in arms if arm.is_registered]:
-        notes.append(f"Repeating the study needs your own loss or assigner, for {join_words(registered)}.")
-    if options.image_weights:
-        notes.append(f"With --image-weights, each run's sample order follows its own scores. {_LESS_PAIRED}")
+        notes.append(f"Repeating the study needs your own loss or assigner, for {_some_of(registered)}.")
+    if options.score_on == "val+test":
+        notes.append("The test images help to decide, so they are no independent check of the choice.")
     return notes
 
 
@@ -63,49 +94,71 @@ def run_notes(arms: Sequence[Arm], runs: ScoreTable, left_out: Sequence[str]) ->
     notes = []
     if len(kinds := sorted({run.device for arm in runs for run in arm})) > 1:
         notes.append(
-            f"The runs were made on {join_words(kinds)}, which round differently. That may look like a loss's effect."
+            f"The runs were made on {join_words(kinds)}, which round differently. That may look like an arm's effect."
         )
     if any(run.divergence for run in runs[0]):
         notes.append(
-            f"Runs of the baseline, {arms[0].label}, diverged, so no difference has an interval. "
-            "Put another arm first in --losses: the finished runs are reused."
+            f"Runs of the baseline, {arms[0].label}, diverged, so no difference from it has an interval. "
+            "Make another arm the baseline: the finished runs are reused."
         )
     if left_out:
-        more = [f"{len(left_out) - _LEFT_OUT_NAMED} more"] if len(left_out) > _LEFT_OUT_NAMED else []
         notes.append(
-            f"This report leaves out finished runs of the study: {join_words([*left_out[:_LEFT_OUT_NAMED], *more])}. "
+            f"This report leaves out finished runs of the study: {_some_of(left_out)}. "
             "If they were dropped after their scores were seen, the intervals are too confident."
         )
     return notes
 
 
-def _pretraining_notes(start: Checkpoint, arms: Sequence[Arm]) -> Iterator[str]:
-    keys = {key: value for key, value in (start.hyp or {}).items() if key in loss_keys()}
-    name = str(keys.get("iou_type", "ciou"))  # YOLOv5's own weights name no loss, and were trained with CIoU
-    if favoured := [arm.label for arm in arms if _has_loss(arm, {**keys, "iou_type": name})]:
+def _some_of(names: Sequence[str]) -> str:
+    more = [f"{len(names) - _NAMED_AT_MOST} more"] if len(names) > _NAMED_AT_MOST else []
+    return join_words([*names[:_NAMED_AT_MOST], *more])
+
+
+def _label_counts(names: Sequence[str], splits: Sequence[Split]) -> list[tuple[str, int]]:
+    classes = np.concatenate([split.classes[split.ordinary] for split in splits])
+    return list(zip(names, np.bincount(classes, minlength=len(names)).tolist(), strict=True))
+
+
+def _pretraining_notes(arms: Sequence[Arm], networks: Sequence[Network]) -> Iterator[str]:
+    pairs = list(zip(arms, networks, strict=True))
+    favoured = {arm.hyp.loss_name for arm, network in pairs if _was_pretrained_with_its_loss(arm, network)}
+    if favoured and favoured != {arm.hyp.loss_name for arm in arms}:
         yield (
-            f"The starting weights were trained with the loss of {join_words(favoured)}, which may favour it: "
+            f"The starting weights were trained with {join_words(sorted(favoured))}, which may favour that loss: "
             "the other arms must first adapt to theirs."
+        )
+    least = networks[0].pretrained_share - _LESS_PRETRAINED
+    if newer := [arm.label for arm, network in pairs if network.pretrained_share < least]:
+        yield (
+            f"Fewer weights are pretrained in {_some_of(newer)} than in the baseline. "
+            "A short schedule counts against new layers."
         )
 
 
-def _has_loss(arm: Arm, keys: dict[str, object]) -> bool:
+def _was_pretrained_with_its_loss(arm: Arm, network: Network) -> bool:
     """Weights may name a loss that is not registered here, so only names that end in the arm's base are resolved."""
+    if network.pretraining_hyp is None:
+        return False
+    # YOLOv5's own weights name no loss, and were trained with CIoU.
+    keys = {"iou_type": "ciou"} | {key: value for key, value in network.pretraining_hyp.items() if key in loss_keys()}
     base_matches = str(keys["iou_type"]).removeprefix("alpha_").removeprefix("focal_") == arm.hyp.base
     return base_matches and arm.hyp.updated(keys, "the starting weights").loss_name == arm.hyp.loss_name
 
 
-def _pairing_notes(arms: Sequence[Arm]) -> Iterator[str]:
-    for arm in arms[1:]:
-        changes = _other_changes(arms[0], arm)
-        if unshared := [what for what, keys in _PAIRING_KEYS.items() if changes.keys() & set(keys)]:
-            yield (
-                f"{arm.label} differs from the baseline in {join_words(list(changes))}, so the two need not share "
-                f"their {join_words(unshared)}. {_LESS_PAIRED}"
-            )
+def _other_changes(baseline: Arm, arm: Arm) -> list[str]:
+    """What sets `arm` apart beside its loss."""
+    keys = changed_keys(baseline.settings, arm.settings)
+    if "recipe" in keys:  # which reads keys of its own
+        keys = [key for key in keys if not any(key in own for own in RECIPE_KEYS.values())]
+    return [f"{key} {_shown(arm, key)} (baseline {_shown(baseline, key)})" for key in keys if key != LOSS]
 
 
-def _other_changes(baseline: Arm, arm: Arm) -> dict[str, str]:
-    """What sets `arm` apart beside its loss, by hyp key."""
-    keys = [key for key in changed_keys(baseline.settings, arm.settings) if key != LOSS]
-    return {key: f"{key} {arm.settings[key]} (baseline {baseline.settings[key]})" for key in keys}
+def _shown(arm: Arm, key: str) -> object:
+    """Where the settings have a digest, or nothing, this gives what the user wrote."""
+    if key == "--cfg":
+        edits = [str(edit) for edit in arm.request.values.get("edits", [])]
+        return " + ".join([arm.options.cfg or "as in the weights", *edits])
+    if key.startswith("--"):
+        value = getattr(arm.options, key.removeprefix("--").replace("-", "_"))
+        return "none" if value == "" else "default" if value is None else value
+    return arm.first_seed if key == "first_seed" else arm.settings[key]

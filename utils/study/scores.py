@@ -1,6 +1,7 @@
 """What a study keeps of each finished run."""
 
-from typing import Literal
+from collections.abc import Callable, Sequence
+from typing import Any, Literal
 
 import numpy as np
 from pydantic import BaseModel
@@ -13,10 +14,12 @@ METRIC_TITLES = {
     "map_small": "Small",
     "map_medium": "Medium",
     "map_large": "Large",
+    "precision": "Precision",
+    "recall": "Recall",
 }
-# The verdict rests on this one figure. A verdict on whichever of fourteen looks best would often be noise.
-VERDICT_SPLIT, VERDICT_METRIC = "val", "map"
-VERDICT_TITLE = f"{METRIC_TITLES[VERDICT_METRIC]} on {VERDICT_SPLIT}"
+# The verdict rests on this one figure. A verdict on whichever of many looks best would often be noise.
+VERDICT_METRIC = "map"
+PLAIN_VAL = "val with plain NMS"  # a split's name, in a study that scores with another kind
 IOU_THRESHOLDS = np.linspace(0.5, 0.95, 10)
 
 
@@ -30,7 +33,29 @@ class SplitScores(BaseModel):
 
 class RunScores(BaseModel):
     format: Literal[1] = 1
-    device: str  # its kind: cpu, cuda or mps
+    device: Literal["cpu", "cuda", "mps"]
     by_epoch: dict[int, float]  # the verdict's metric after each validated epoch, counted from 1
     splits: dict[str, SplitScores] = {}  # none where the run diverged
     divergence: str | None = None  # what the trainer said of it
+
+    def verdict_score(self, split: str) -> float:
+        """A diverged run scores 0. Leaving it out would judge its arm by the lucky seeds alone."""
+        return 0.0 if self.divergence else self.splits[split].metrics[VERDICT_METRIC]
+
+
+ScoreTable = Sequence[Sequence[RunScores]]  # by arm, and then in the order of the seeds
+
+
+def tabulate_runs(runs: ScoreTable, read: Callable[[RunScores], Any], shape: tuple[int, ...] = ()) -> np.ndarray:
+    """(arms, runs, *shape), with NaN after an arm's last run."""
+    values = np.full((len(runs), max(map(len, runs)), *shape), np.nan)
+    for arm, arm_runs in enumerate(runs):
+        for index, run in enumerate(arm_runs):
+            values[arm, index] = read(run)
+    return values
+
+
+def verdict_scores(runs: ScoreTable, split: str) -> tuple[np.ndarray, np.ndarray]:
+    """(arms, runs) each: the scores that decide, and which runs diverged."""
+    diverged = tabulate_runs(runs, lambda run: bool(run.divergence)) == 1
+    return tabulate_runs(runs, lambda run: run.verdict_score(split)), diverged

@@ -1,122 +1,115 @@
-"""A study's statistics in plain words."""
+"""A study's decision in plain words."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+import math
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from utils.study.points import POINTS, difference_with_interval, points
-from utils.study.scores import VERDICT_TITLE
-from utils.study.statistics import (
-    ERROR_RATE,
-    MAX_SEEDS_NEEDED,
-    POWER,
-    SPREAD_CONFIDENCE,
-    Outcome,
-    Paired,
-    judge,
-    seeds_needed,
-)
-from utils.wording import counted
+from utils.study.decision import BARELY_TRAINED, Decision, Outcome, Rules
+from utils.study.effects import interaction_weights
+from utils.study.facts import Context
+from utils.study.points import POINTS, amount, with_interval
+from utils.study.statistics import ERROR_RATE, MAX_SEEDS_NEEDED, estimate
+from utils.wording import counted, join_words
 
-_BARELY_TRAINED = 0.01  # mAP50-95
+_NOTABLE_TIME = 0.1  # a smaller change of latency may be noise
 
 
-@dataclass(frozen=True)
-class ArmVerdict:
-    label: str
-    outcome: Outcome
-    diverged_seeds: list[int]
-    seeds_needed: int | None  # in all, for an indistinguishable arm; None otherwise, and past the cap
-    sentence: str
+def headline(decision: Decision, context: Context) -> str:
+    if decision.choice is None:
+        return "One seed gives no verdict." if decision.sampling.counts.max() == 1 else "These runs give no verdict."
+    label, cost = context.arms[decision.choice].label, decision.costs[decision.choice]
+    advice = f"Use {label}." if decision.choice else f"Keep {'the ' if context.changes else ''}{label}."
+    if cost <= 0:
+        return f"{advice} No other arm is better."
+    return f"{advice} At worst, another arm is {_rounded_up(cost)} better."
 
 
-def arm_verdicts(labels: Sequence[str], scores: Paired, diverged: np.ndarray) -> list[ArmVerdict]:
-    """`diverged` is (arms, seeds) bool."""
-    verdicts = []
-    for arm, label in enumerate(labels):
-        outcome = judge(scores, arm, diverged[arm].any())
-        if _barely_trained(scores) and outcome not in (Outcome.BASELINE, Outcome.DIVERGED):
-            outcome = Outcome.NO_VERDICT
-        needed = None
-        sentence = _sentence(scores, arm, outcome, diverged[0].any())
-        if diverged[arm].any():
-            sentence += f" Diverged with {diverged[arm].sum()} of {counted(len(diverged[arm]), 'seed')}, scored as 0."
-        elif outcome is Outcome.INDISTINGUISHABLE:
-            needed = seeds_needed(scores, arm)
-            amount = f"about {needed}" if needed else f"more than {MAX_SEEDS_NEEDED}"
-            sentence += f" If real, it takes {amount} seeds to show."
-        verdicts.append(ArmVerdict(label, outcome, np.flatnonzero(diverged[arm]).tolist(), needed, sentence))
-    return verdicts
-
-
-def headline(arms: Sequence[ArmVerdict], seeds: int) -> str:
-    baseline = arms[0].label
-    better, worse, diverged, unsettled = (
-        [arm.label for arm in arms if arm.outcome is outcome]
-        for outcome in (Outcome.BETTER, Outcome.WORSE, Outcome.DIVERGED, Outcome.INDISTINGUISHABLE)
-    )
-    if seeds == 1:
-        sentences = ["One seed gives no verdict."]
-    elif better:
-        sentences = [f"{_subject(better)} better than {baseline}."]
-    elif unsettled or worse:
-        sentences = [f"With {seeds} seeds, no arm is shown to be better than {baseline}."]
+def reasons(decision: Decision, rules: Rules, context: Context) -> list[str]:
+    labels = [arm.label for arm in context.arms]
+    within = f"to within {amount(rules.margin)}"
+    if rules.is_factorial:
+        verbs = {
+            Outcome.BETTER: ("helps", "help"),
+            Outcome.WORSE: ("hurts", "hurt"),
+            Outcome.SAME: (f"changes nothing, {within}", f"change nothing, {within}"),
+            Outcome.UNDECIDED: ("is undecided", "are undecided"),
+        }
+        sentences = _grouped(context.changes, decision.effect_outcomes, verbs)
     else:
-        sentences = ["These runs give no verdict."]
-    if worse:
-        sentences.append(f"{_subject(worse)} worse.")
-    if diverged := [baseline, *diverged] if arms[0].diverged_seeds else diverged:
+        baseline = f"{'the ' if context.changes else ''}{labels[0]}"
+        states = {
+            Outcome.BETTER: f"better than {baseline}",
+            Outcome.WORSE: f"worse than {baseline}",
+            Outcome.SAME: f"the same as {baseline}, {within}",
+            Outcome.UNDECIDED: "undecided",
+        }
+        verbs = {outcome: (f"is {state}", f"are {state}") for outcome, state in states.items()}
+        sentences = _grouped(labels, decision.outcomes, verbs)
+    if diverged := [label for label, failed in zip(labels, decision.sampling.diverged, strict=True) if failed]:
         sentences.append(f"Runs of {join_words(diverged)} diverged.")
-    return " ".join(sentences)
+    if decision.choice is not None:
+        sentences += _latency_sentences(decision, decision.choice, rules, context)
+        if not decision.is_final:
+            sentences.append(_way_on(rules))
+    return sentences
 
 
-def score_notes(scores: Paired) -> list[str]:
-    if _barely_trained(scores):
-        return [f"No arm reaches {_BARELY_TRAINED * POINTS:g} point: the models have learned too little to compare."]
-    return []
-
-
-def method(comparisons: int) -> list[str]:
+def notes(decision: Decision, rules: Rules, context: Context) -> list[str]:
+    if decision.scores.mean.max() < BARELY_TRAINED:
+        return [f"No arm reaches {amount(BARELY_TRAINED)}: the models have learned too little to compare."]
+    if not rules.is_factorial:
+        return []
+    assert rules.ticks is not None
+    pairs = interaction_weights(rules.ticks)
+    found = estimate(decision.scores.values, np.array(list(pairs.values())), decision.sampling, ERROR_RATE / len(pairs))
     return [
-        f"The verdict rests on one figure, fixed in advance: {VERDICT_TITLE} after the last epoch, so nothing is "
-        "selected on the split that is reported. Every other figure describes the runs and decides nothing.",
-        "Each run is paired with the baseline's run of the same seed. Intervals are Student's t on the paired "
-        f"differences, at {100 * (1 - ERROR_RATE / comparisons):.4g}% each (Bonferroni's correction for "
-        f"{counted(comparisons, 'comparison')}). If the differences are about normal, the chance of any false "
-        f"verdict in the study is at most {ERROR_RATE:.0%}. Arms are compared with the baseline, not with each other. "
-        "Indistinguishable does not mean equal: the true difference may lie anywhere in the interval.",
-        "The intervals cover the randomness of training, on these images. They do not cover the sampling of the "
-        "images themselves: another split, schedule or model may rank the losses differently.",
-        f"A number of seeds is the total that gives {POWER:.0%} power if the true difference is the observed one, "
-        f"with the spread at its upper {SPREAD_CONFIDENCE:.0%} confidence bound. From few seeds it is rough. "
-        "Choose a total and run it: adding seeds until a verdict appears "
-        f"raises the chance of a false one above {ERROR_RATE:.0%}.",
+        f"{context.changes[first]} and {context.changes[second]} interact: together they give "
+        f"{with_interval(found, row)} points beyond the sum of what each gives alone."
+        for row, (first, second) in enumerate(pairs)
+        if found.low[row] > 0 or found.high[row] < 0
     ]
 
 
-def join_words(words: Sequence[str]) -> str:
-    return " and ".join(filter(None, [", ".join(words[:-1]), words[-1]]))
+def divergence_remark(diverged: int, runs: int) -> str:
+    return f"Diverged in {diverged} of {counted(runs, 'run')}. Such a run scores 0."
 
 
-def _barely_trained(scores: Paired) -> bool:
-    return bool(scores.mean.max() < _BARELY_TRAINED)
+def drop_remark(seeds: int) -> str:
+    return f"Dropped after {counted(seeds, 'seed')}, as another arm is better."
 
 
-def _subject(labels: Sequence[str]) -> str:
-    return f"{join_words(labels)} {'is' if len(labels) == 1 else 'are'}"
+def seeds_remark(needed: int | None) -> str:
+    count = f"about {needed}" if needed else f"more than {MAX_SEEDS_NEEDED}"
+    return f"A verdict takes {count} seeds in all."
 
 
-def _sentence(scores: Paired, arm: int, outcome: Outcome, baseline_diverged: bool) -> str:
-    if outcome is Outcome.BASELINE:
-        return f"{points(scores.mean[arm])} points of {VERDICT_TITLE}."
-    figures = f"{difference_with_interval(scores, arm)} points"
-    if outcome is not Outcome.NO_VERDICT:
-        return f"{figures}."
-    if baseline_diverged:
-        return f"{figures}, from a baseline that diverged."
-    if scores.values.shape[1] == 1:
-        return f"{figures}, which one seed cannot tell from chance."
-    if _barely_trained(scores):
-        return f"{figures}, between models that have learned almost nothing."
-    return f"{figures} with every seed, so there is no spread to judge it by."
+def _grouped(names: Sequence[str], outcomes: Sequence[Outcome], verbs: dict[Outcome, tuple[str, str]]) -> list[str]:
+    """A sentence for each outcome that occurs. `verbs` are for one name and for several."""
+    groups = {kind: [name for name, own in zip(names, outcomes, strict=True) if own is kind] for kind in verbs}
+    return [f"{join_words(group)} {verbs[kind][len(group) > 1]}." for kind, group in groups.items() if group]
+
+
+def _latency_sentences(decision: Decision, choice: int, rules: Rules, context: Context) -> Iterator[str]:
+    times = np.array([arm.latency for arm in context.arms])
+    if abs(change := times[choice] / times[0] - 1) >= _NOTABLE_TIME:
+        yield (
+            f"{context.arms[choice].label} takes {abs(change):.0%} {'more' if change > 0 else 'less'} time "
+            "for an image than the baseline."
+        )
+    fastest = int(np.where(decision.costs <= rules.margin, times, np.inf).argmin())
+    if decision.costs[fastest] <= rules.margin and (saving := 1 - times[fastest] / times[choice]) >= _NOTABLE_TIME:
+        yield (
+            f"For speed, use {context.arms[fastest].label}: it takes {saving:.0%} less time, "
+            f"and costs at most {_rounded_up(decision.costs[fastest])}."
+        )
+
+
+def _way_on(rules: Rules) -> str:
+    if rules.folds:
+        return "The study has not decided. More images would narrow the intervals."
+    return "The study has not decided. With --minutes, the same command adds seeds until it does."
+
+
+def _rounded_up(cost: float) -> str:
+    return amount(math.ceil(cost * POINTS * 100) / POINTS / 100)

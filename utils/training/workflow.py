@@ -12,7 +12,7 @@ from utils.checkpoints.loading import load_checkpoint
 from utils.console import say
 from utils.datasets.scan import load_dataset
 from utils.datasets.summary import describe_dataset
-from utils.errors import UserError
+from utils.errors import OutOfMemory, UserError
 from utils.files import new_run_folder
 from utils.hyp import Hyp
 from utils.options.train import TrainOptions
@@ -133,7 +133,7 @@ def _explaining_failures(options: TrainOptions, folder: RunFolder, ranks: Ranks)
         path = f'"{folder.path}"' if sys.platform == "win32" else shlex.quote(str(folder.path))
         raise KeyboardInterrupt(f"To go on, train with: --resume {path}" if ranks.is_first else "") from None
     except torch.OutOfMemoryError:
-        raise UserError("The GPU ran out of memory. Lower --batch-size, which --resume allows too") from None
+        raise OutOfMemory("The GPU ran out of memory. Lower --batch-size, which --resume allows too") from None
     except compiler_errors as error:
         cause = next(filter(None, str(getattr(error, "inner_exception", error)).splitlines()), "")
         raise UserError(
