@@ -20,7 +20,7 @@ from tests.evaluation_support import COLOURS, describe, save_detector, validate_
 from tests.model_support import REFERENCE, around, lively_model, pictures, saved, two_levels
 from utils.errors import UserError
 from utils.exporting import int8, workflow
-from utils.inference.backends import openvino_core
+from utils.inference.backends import import_onnxruntime, openvino_core
 from utils.inference.exported import load_exported
 from utils.yaml_file import read_yaml, write_yaml
 
@@ -62,12 +62,12 @@ def boxes_of(weights):
     return sorted((one["name"], round(one["xmin"]), round(one["ymax"])) for one in entry["detections"])
 
 
-def test_int8_is_small_keeps_the_map_and_prints_what_val_finds(yolov5n, photos, tmp_path, capsys):
+def test_int8_is_small_keeps_the_map_and_prints_what_val_finds(yolov5n, photos, tmp_path, capfd):
     common = {"weights": yolov5n, "imgsz": 256, "output": tmp_path, "data": photos}
     [in_float] = export.run(include="onnx", **common)
     files = export.run(include=["onnx", "openvino"], int8=True, **common)
     assert files == [str(tmp_path / name) for name in ("yolov5n_int8.onnx", "yolov5n_int8_openvino_model")]
-    scores = printed_scores(capsys.readouterr().out)
+    scores = printed_scores(capfd.readouterr().out)
     expected, *maps = (
         100 * validate_in(tmp_path / "val", data=photos, weights=file, exist_ok=True)["map"]
         for file in [in_float, *files]
@@ -82,8 +82,12 @@ def test_int8_is_small_keeps_the_map_and_prints_what_val_finds(yolov5n, photos, 
     stored = {tensor.name: tensor.data_type for tensor in graph.initializer}
     in_float = [node.name for node in graph.node if node.op_type == "Conv" and node.input[1] in stored]
     assert [name.split("/")[2] for name in in_float] == ["model.0", "model.24", "model.24", "model.24"]
+    capfd.readouterr()
+    import_onnxruntime().InferenceSession(files[0])
+    assert not capfd.readouterr().err  # with the settings of a user's program
     operations = openvino_core().read_model(f"{files[1]}/yolov5n_int8.xml").get_ops()
-    assert Counter(operation.get_type_name() for operation in operations)["FakeQuantize"] >= 56
+    counts = Counter(operation.get_type_name() for operation in operations)
+    assert counts["FakeQuantize"] == 56 - 8  # one for each convolution; in each of the C3 blocks, two share an input
 
 
 @pytest.mark.parametrize("options", [{"batch_size": 2}, {"dynamic": True}, {"nms": True}])
@@ -95,6 +99,17 @@ def test_int8_goes_with_other_options(detector, tmp_path, options):
     exported = load_exported(tmp_path / file, CPU)
     assert (exported.batch_size, exported.has_nms) == ({"batch_size": 2, "nms": 1}.get(*options), "nms" in options)
     assert len(boxes_of(file)) == pytest.approx(len(boxes_of(export.run(weights=weights, imgsz=64)[0])), rel=0.2)
+
+
+@pytest.mark.parametrize("kind", ["onnx", "openvino"])
+def test_int8_takes_other_blocks_and_heads(detector, tmp_path, kind):
+    rows = [[-1, 1, name, [16]] for name in ("Focus", "BottleneckCSP", "C3Ghost", "C3TR")] + [[-1, 1, "CBAM", []]]
+    model = lively_model(around(*rows, head=[[[-1], 1, "DecoupledDetect", ["nc", "anchors"]]]), COLOURS)
+    weights = saved(model.requires_grad_(False), tmp_path / "lively.pt")
+    [file] = export.run(weights=weights, include=kind, imgsz=64, int8=True, dynamic=True, data="data.yaml")
+    image = torch.tensor(np.array(Image.open("images/train/b.png"))).permute(2, 0, 1)[None] / 255
+    errors = (load_exported(tmp_path / file, CPU)(image) - model(image)[0])[..., 4:].abs()
+    assert 0 < errors.mean() < 0.1 * model(image)[0][..., 4:].std()
 
 
 def test_int8_is_calibrated_on_train_at_the_models_pixel_scale(detector, tmp_path, monkeypatch):

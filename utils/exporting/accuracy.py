@@ -22,7 +22,7 @@ class Scores(NamedTuple):
     export: float
 
     def report(self) -> None:
-        lost = round(self.model - self.export, 2) + 0.0  # never -0.00
+        lost = round(self.model, 2) - round(self.export, 2)  # so that the printed figures add up
         change = f"lost {lost:.2f}" if lost >= 0 else f"gained {-lost:.2f}"
         say(f"It {change} points of mAP50-95 on val: {self.model:.2f} for the model, {self.export:.2f} for the export")
         if lost > NOTABLE_LOSS:

@@ -1,7 +1,7 @@
 """ONNX and OpenVINO in int8, with the ranges that the activations take on training images.
 
-ONNX Runtime's quantizer puts QuantizeLinear and DequantizeLinear nodes around convolutions. Both runtimes turn those
-into integer kernels.
+ONNX Runtime's quantizer puts QuantizeLinear and DequantizeLinear nodes around operators. Both runtimes turn those into
+integer kernels.
 """
 
 import copy
@@ -10,6 +10,7 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from types import SimpleNamespace
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -25,8 +26,12 @@ from utils.inference.runtime import Network, network_input
 from utils.loading.tiles import tile_split
 from utils.options.export import ExportOptions
 
+if TYPE_CHECKING:
+    from onnx import GraphProto
+
 CALIBRATION_IMAGES = 128
 SILU_FLOOR = -8.0  # below this, SiLU is within 0.003 of zero
+BETWEEN_CONVOLUTIONS = ["Clip", "Sigmoid", "Mul", "Add", "Concat", "MaxPool", "Resize"]
 
 
 def write_int8(network: Network, images: Tensor, path: Path, options: ExportOptions, train: Split) -> None:
@@ -39,10 +44,11 @@ def write_int8(network: Network, images: Tensor, path: Path, options: ExportOpti
     import onnx
     from onnxruntime.quantization import QuantType, quant_pre_process, quantize_static
 
-    # OpenVINO computes the activation in float, inside the kernel. ONNX Runtime's kernel must end in 8 bits.
+    # OpenVINO computes the activation in float, inside the kernel. ONNX Runtime's kernel must end in 8 bits, so there
+    # it is fastest to stay in 8 bits until the next convolution.
     is_openvino = path.is_dir()
     graph = to_onnx(network if is_openvino else _with_silu_floor(network), images, options, half=False)
-    in_float = tuple(f"/network/model.{layer}/" for layer in (0, len(network.model.model) - 1))
+    in_int8 = tuple(f"/network/model.{layer}/" for layer in range(1, len(network.model.model) - 1))
     samples = tile_split(train, tile) if (tile := network.preprocessing.tile) else train
     inputs = ({INPUT: batch} for batch in _calibration_batches(samples, images.shape))
     with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
@@ -53,17 +59,19 @@ def write_int8(network: Network, images: Tensor, path: Path, options: ExportOpti
             prepared,
             quantized,
             SimpleNamespace(get_next=lambda: next(inputs, None)),
-            op_types_to_quantize=["Conv", "Clip"],
-            nodes_to_exclude=[node.name for node in graph.graph.node if node.name.startswith(in_float)],
+            op_types_to_quantize=["Conv", *([] if is_openvino else BETWEEN_CONVOLUTIONS)],
+            nodes_to_exclude=[node.name for node in graph.graph.node if not node.name.startswith(in_int8)],
             per_channel=True,
             activation_type=QuantType.QUInt8,
             weight_type=QuantType.QInt8,
             extra_options={"OpTypesToExcludeOutputQuantization": ["Conv"] if is_openvino else []},
         )
-        if is_openvino:
-            save_openvino(onnx.load(quantized), path, half=False)
-        else:
-            quantized.replace(path)
+        graph = onnx.load(quantized)
+    if is_openvino:
+        save_openvino(graph, path, half=False)
+    else:
+        _drop_unused_constants(graph.graph)
+        path.write_bytes(graph.SerializeToString())
 
 
 def _with_silu_floor(network: Network) -> Network:
@@ -73,6 +81,13 @@ def _with_silu_floor(network: Network) -> Network:
         if isinstance(block, Conv) and isinstance(block.act, nn.SiLU):
             block.act = nn.Sequential(nn.Hardtanh(SILU_FLOOR, torch.finfo().max), block.act)
     return network._replace(model=model)
+
+
+def _drop_unused_constants(graph: "GraphProto") -> None:
+    """The clips leave their limits behind, and ONNX Runtime would print a warning for each."""
+    used = {name for node in graph.node for name in node.input}
+    for node in [node for node in graph.node if node.op_type == "Constant" and node.output[0] not in used]:
+        graph.node.remove(node)
 
 
 def _calibration_batches(split: Split, shape: torch.Size) -> Iterator[np.ndarray]:
