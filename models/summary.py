@@ -53,7 +53,7 @@ def main(arguments: Sequence[str] | None = None, program: str | None = None) -> 
 
 
 def _totals(model: Model, side: int, flops: list[int]) -> str:
-    cost = f"{sum(flops) / 1e9:.1f} GFLOPs at {side} px"
+    cost = f"{sum(flops) / 1e9:.{1 if sum(flops) >= 1e9 else 3}f} GFLOPs at {side} px"
     return f"Model: {len(model.model)} layers, {_parameters(model):,} parameters, {cost}"
 
 

@@ -7,14 +7,20 @@ from pathlib import Path
 
 import torch
 
+from utils.loading.store import ImageStore
 from utils.options.train import TrainOptions
 from utils.training import loop, workflow
 
 
 def record_training(options, stop_after=None):
-    """The files seen, the first update's gradients, and the final weights."""
-    record = {"files": []}
-    backward, update = loop.Learner.backward, loop.Learner.update
+    """The files seen, the first update's gradients, the final weights, and the files of decoded images."""
+    record = {"files": [], "caches": []}
+    backward, update, map_file = loop.Learner.backward, loop.Learner.update, ImageStore._map
+
+    def recording_map(self, file):
+        status = os.stat(file if isinstance(file, Path) else file.fileno())  # noqa: PTH116
+        record["caches"].append((status.st_dev, status.st_ino, status.st_size))
+        map_file(self, file)
 
     def recording_backward(self, batch, **settings):
         record["files"] += batch.files
@@ -29,13 +35,13 @@ def record_training(options, stop_after=None):
         if finished == stop_after:
             raise StopIteration
 
-    loop.Learner.backward, loop.Learner.update = recording_backward, recording_update
+    loop.Learner.backward, loop.Learner.update, ImageStore._map = recording_backward, recording_update, recording_map
     try:
         record["metrics"] = workflow.train(TrainOptions.from_keywords(options), on_epoch=stop).last.as_dict()
     except StopIteration:
         pass
     finally:
-        loop.Learner.backward, loop.Learner.update = backward, update
+        loop.Learner.backward, loop.Learner.update, ImageStore._map = backward, update, map_file
     return record
 
 

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
+import train as train_script
 from tests.dataset_files import IMAGE, write
 from tests.evaluation_support import describe, save_detector, validate_in, write_scene
 from tests.support import run_script
@@ -83,6 +84,21 @@ def test_damage_found_during_a_run_names_the_file_and_keeps_the_checkpoint(tiny,
         train(options, on_epoch=lambda finished: finished == 1 and image.write_bytes(image.read_bytes()[:-400]))
     assert 1 <= len(results(tmp_path / "run")) < 9
     assert load_checkpoint(str(tmp_path / "run/weights/last.pt")).training
+
+
+@pytest.mark.parametrize(
+    ("split", "kind", "kept"), [("train", "JPEG", 0.9), ("val", "JPEG", 0.7), ("train", "PNG", 0.5)]
+)
+def test_check_and_skip_bad_find_damage_past_the_header(tiny, tmp_path, split, kind, kept):
+    image = tiny["data"].parent / f"images/{split}/00003.jpg"
+    Image.fromarray(read_image(image)).save(image, kind)
+    content = image.read_bytes()
+    image.write_bytes(content[: int(len(content) * kept)])
+    with pytest.raises(UserError, match=r"has 1 fault:\n.*00003\.jpg: .*truncated"):
+        train_script.run(**tiny, check=True)
+    folder = train_in(tmp_path / "run", tiny, skip_bad=True)
+    assert len(results(folder)) == 2
+    assert str(image) in (folder / "skipped.txt").read_text()
 
 
 @pytest.fixture

@@ -38,6 +38,7 @@ def ranks(tiny):
         "whole": [options | {"name": "whole"}],
         "stopped": [options | {"name": "broken"}, 1],
         "resumed": [{"resume": folder / "broken"}],
+        **{cache: [tiny | {"cache": cache, "epochs": 1}] for cache in ("ram", "disk", "none")},
         "additive": [tiny | ADDITIVE],
         "impatient": [tiny | {"name": "impatient", "epochs": 40, "patience": 1, "set": ["lr0=0.1"]}],
     }
@@ -55,6 +56,19 @@ def test_ranks_keep_identical_weights(ranks):
 def test_each_sample_is_seen_once_an_epoch(ranks):
     counts = Counter(ranks[0]["whole"]["files"] + ranks[1]["whole"]["files"])
     assert (len(counts), set(counts.values())) == (17, {3})
+
+
+@pytest.mark.parametrize("job", ["whole", "ram", "disk"])
+def test_ranks_share_one_copy_of_the_decoded_images(ranks, job):
+    (first,), (second,) = (rank[job]["caches"] for rank in ranks)
+    assert first == second
+    assert first[2] == 17 * 64 * 64 * 3
+
+
+@pytest.mark.parametrize("cache", ["ram", "disk"])
+def test_a_shared_cache_changes_no_result(ranks, cache):
+    assert not ranks[0]["none"]["caches"]
+    torch.testing.assert_close(ranks[1][cache]["weights"], ranks[1]["none"]["weights"], rtol=0, atol=0)
 
 
 def test_gradients_are_one_processes(tiny, ranks):

@@ -1,6 +1,7 @@
 """`val: 0.2`."""
 
 import io
+import json
 import shutil
 
 import numpy as np
@@ -175,6 +176,19 @@ def test_weights_are_never_scored_on_their_training_images(tmp_path, new_machine
         (tmp_path / f"set/images/{name}.jpg").unlink()
     with pytest.raises(UserError, match="trained on every image of 'val'"):
         val.run(data=data, weights=weights, project=tmp_path, noplots=True)
+
+
+def test_weights_that_go_on_training_on_another_split_are_not_scored_on_earlier_images(tmp_path, new_machine):
+    options = tiny_setup(tmp_path, images=1) | {"data": add(tmp_path / "set", numbered(range(20))), "epochs": 1}
+    first = train_in(tmp_path / "first", options) / "weights/best.pt"
+    new_machine()
+    add(tmp_path / "set", {}, share=0.5)
+    second = train_in(tmp_path / "second", options, weights=first, cfg="")
+    first.unlink()
+    train.run(resume=second, epochs=2)
+    val.run(data=options["data"], weights=second / "weights/best.pt", project=tmp_path, name="val", noplots=True)
+    for folder in second, tmp_path / "val":  # of the ten in val, six were in the first run's train
+        assert json.loads((folder / "metrics.json").read_text())["images"] == 4
 
 
 def test_check_lists_near_copies_in_folders_that_the_user_split(tmp_path, capsys):

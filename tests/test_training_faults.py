@@ -1,5 +1,7 @@
 """Faults around a run lose no work. Stand-ins raise what Windows, a Mac or a GPU would."""
 
+import errno
+import io
 import shutil
 from datetime import timedelta
 from pathlib import Path
@@ -104,6 +106,28 @@ def test_a_hyp_with_the_models_own_count_of_anchors_keeps_them(tiny, plain, tmp_
     start = {"weights": plain / "weights/best.pt", "cfg": "", "epochs": 1, "set": [f"anchors={count}"]}
     before, after = (learner_state(run)["model"] for run in (plain, train_in(tmp_path / "run", tiny | start | changes)))
     torch.testing.assert_close(after["model.24.anchors"], before["model.24.anchors"])
+
+
+class FillingDisk(io.FileIO):
+    """Takes `room` bytes. As on a real disk, the last write is short, and only the next one fails."""
+
+    room = 0
+
+    def write(self, data):
+        if not self.room:
+            raise OSError(errno.ENOSPC, "No space left on device")
+        written = super().write(data[: self.room])
+        self.room -= written
+        return written
+
+
+@pytest.mark.parametrize("room", [0, 100_000, 16 * 64 * 64 * 3 - 1], ids=["at once", "halfway", "at the last byte"])
+def test_a_temporary_folder_that_fills_changes_no_result(tiny, plain, tmp_path, monkeypatch, capsys, room):
+    monkeypatch.setattr("utils.training.data.AUTOMATIC_CACHE_BYTES", 0)
+    monkeypatch.setattr(FillingDisk, "room", room)
+    monkeypatch.setattr("utils.loading.store._shared_temporary_file", lambda *_: FillingDisk(tmp_path / "pixels", "w+"))
+    assert_same_run(plain, train_in(tmp_path / "run", tiny))
+    assert "without a cache of decoded images" in capsys.readouterr().err
 
 
 def test_an_automatic_batch_leaves_room_to_validate(tiny, tmp_path, monkeypatch):

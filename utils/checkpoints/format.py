@@ -39,7 +39,7 @@ class Checkpoint:
     options: dict[str, Any] | None = None  # the run's
     training: dict[str, Any] | None = field(default=None, repr=False)  # what the trainer needs to resume
     pixel_scale: float | None = None  # the 16-bit value that was white in training; None where images had 8 bits
-    trained_images: Tensor | None = field(default=None, repr=False)  # train's `content_keys`, where it has them
+    trained_images: Tensor | None = field(default=None, repr=False)  # content keys, with `val: 0.2`
     source: str = field(default="the checkpoint", compare=False)  # the file that it came from, for errors
 
 

@@ -57,6 +57,7 @@ class Split:
     pixel_scale: float | None = None  # the value that is white in images of more than 8 bits; None scales each alone
     overlaps_train: bool = False  # of val and test: every score of the split must come with OVERLAP_NOTE
     content_keys: np.ndarray | None = None  # (n,) int64 digests of the images, where a share of them is held out
+    inherited_keys: np.ndarray = field(default_factory=lambda: np.empty(0, np.int64))  # the starting weights' images
     damage: DamageLog = field(default_factory=DamageLog)
     skip_bad: bool = False
 

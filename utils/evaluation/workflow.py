@@ -46,10 +46,10 @@ def validate(options: ValOptions) -> Result | list[Result]:
             skip_bad=options.skip_bad,
             needs_labels=not is_submission,
         )
-        if name != "train" and dataset.splits[name].content_keys is not None:
+        if dataset.splits[name].content_keys is not None:
             from utils.evaluation.unseen import without_trained_images
 
-            dataset = without_trained_images(dataset, name, options.weights)
+            dataset = without_trained_images(dataset, options.weights)
         split = dataset.splits[name]
         if not split.ordinary.any():
             warn(f"The {name} split has no objects, so every figure is 0")

@@ -16,6 +16,7 @@ from utils.datasets.fingerprint import fingerprint, inventory, lost_images
 from utils.datasets.scan import load_dataset
 from utils.datasets.split import Dataset, Split
 from utils.errors import UserError
+from utils.evaluation.unseen import without_trained_images
 from utils.loading.store import ALONE, Cache, ImageStore, Peers
 from utils.loading.tiles import tile_split
 from utils.options.train import RunSettings
@@ -35,7 +36,8 @@ class TrainingData:
     _stores: dict[int, ImageStore] = field(default_factory=dict)
 
     @classmethod
-    def load(cls, options: RunSettings, optional_splits: Sequence[str] = ()) -> Self:
+    def load(cls, options: RunSettings, optional_splits: Sequence[str] = (), *, resumed: Path | None = None) -> Self:
+        """`resumed` is the last.pt of a run that goes on. Its starting weights may be gone by now."""
         dataset = load_dataset(
             options.data,
             ["train", "val"],
@@ -45,6 +47,8 @@ class TrainingData:
         )
         if not dataset.splits["train"].ordinary.any():
             raise UserError(f"{dataset.description}: the training images have no objects to learn")
+        start = resumed or options.weights
+        dataset = without_trained_images(dataset, [str(start)] if start else [])
         return cls(dataset, options.cache, min(options.workers, os.cpu_count() or 1), options.tile)
 
     @cached_property

@@ -140,5 +140,6 @@ def ema_checkpoint(average: Model, hyp: Hyp, options: TrainOptions, train: Split
     weights = {key: as_stored(tensor).to("cpu", copy=True).contiguous() for key, tensor in average.state_dict().items()}
     checkpoint = Checkpoint(average.yaml, list(average.names), weights, hyp.as_dict(), options.without_paths())
     checkpoint.pixel_scale = train.pixel_scale
-    checkpoint.trained_images = None if train.content_keys is None else torch.from_numpy(train.content_keys)
+    if train.content_keys is not None:
+        checkpoint.trained_images = torch.from_numpy(np.union1d(train.content_keys, train.inherited_keys))
     return checkpoint

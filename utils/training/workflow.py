@@ -56,7 +56,9 @@ def train(
         ranks = stack.enter_context(join_ranks(options.device))
         stack.enter_context(torch.random.fork_rng([ranks.device] if ranks.device.type == "cuda" else []))
         painter = stack.enter_context(_optional_painter()) if ranks.is_first and not options.noplots else None
-        data = data or TrainingData.load(options)
+        data = data or TrainingData.load(
+            options, resumed=resumed.folder.last if resumed and resumed.checkpoint else None
+        )
         if resumed and resumed.checkpoint:
             run = resumed_run(options, hyp, data, ranks, resumed.checkpoint)
         else:
