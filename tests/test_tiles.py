@@ -87,9 +87,9 @@ def test_neighbours_at_a_seam_stay_apart():
     assert merged_pair([one], [other], agnostic=True) == [one]
 
 
-def test_the_whole_image_completes_a_piece_and_adds_only_large_objects():
+def test_the_whole_image_completes_a_piece_and_adds_only_objects_longer_than_a_tile():
     piece, whole = [40, 10, 100, 50, 0.9, 0], [41, 11, 150, 51, 0.5, 0]
-    large, small = [10, 60, 170, 95, 0.4, 0], [5, 5, 15, 15, 0.8, 0]
+    large, small = [10, 60, 170, 95, 0.4, 0], [5, 5, 95, 8, 0.8, 1]
     assert merged_pair([piece], [], [small, whole, large]) == [[*whole[:4], 0.9, 0], large]
     assert merged_pair([piece], [[80, 10, 148, 50, 0.6, 0]], [whole]) == [[40, 10, 148, 50, 0.9, 0]]
     assert merged_pair([piece], [[80, 10, 148, 50, 0.1, 0]]) == [piece]  # too weak to trust

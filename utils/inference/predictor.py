@@ -17,7 +17,7 @@ from utils.errors import UserError
 from utils.inference.classes import ClassMap
 from utils.inference.nms import NmsSettings, suppress
 from utils.inference.runtime import Runtime
-from utils.inference.tiles import PARTNER_SHARE, merge_views, view_windows
+from utils.inference.tiles import merge_views, view_conf, view_windows
 from utils.wording import counted
 
 CPU_BATCH_PIXELS = 2 * 672 * 672  # beyond this, activations fall out of a CPU's cache and each image takes longer
@@ -69,9 +69,9 @@ class Predictor:
             class_conf=class_conf,
             max_det=settings.max_det + 1,  # the one more shows that the limit was too low
         )
-        if tile:  # weak boxes complete strong ones too, so that a box does not change when the threshold does
-            class_conf = class_conf and [PARTNER_SHARE * conf for conf in class_conf]
-            self._nms = replace(self._nms, conf=PARTNER_SHARE * settings.conf, class_conf=class_conf)
+        if tile:
+            class_conf = class_conf and list(map(view_conf, class_conf))
+            self._nms = replace(self._nms, conf=view_conf(settings.conf), class_conf=class_conf)
         self.imgsz = runtime.preprocessing.size(imgsz, runtime.stride, runtime.input_size)
         self._numbers = np.array(numbers, np.float32)
         self.seconds = Seconds()

@@ -12,6 +12,7 @@ import torch
 
 from utils.box_pairs import Box, BoxPair
 from utils.boxes import tile_windows
+from utils.inference.nms import VOTER_CONF
 
 SAME_OBJECT_IOU = 0.5
 PARTNER_SHARE = 0.25  # of a box's confidence, which a box of another view needs to complete it
@@ -25,20 +26,24 @@ def view_windows(size: tuple[int, int], tile: tuple[int, int]) -> np.ndarray:
     return np.vstack([tiles, [0, 0, size[1], size[0]]]) if len(tiles) > 1 else tiles
 
 
+def view_conf(conf: float) -> float:
+    """The threshold within a view. Weak boxes complete strong ones, so that no box changes with the threshold."""
+    return min(conf, max(PARTNER_SHARE * conf, VOTER_CONF))
+
+
 def merge_views(found: Sequence[np.ndarray], windows: np.ndarray, iou: float, agnostic: bool) -> np.ndarray:
     """From each view's (n, 6) detections in its own pixels to the image's: one for each object, best first."""
     if len(windows) == 1:
         return found[0]
     rows, view = np.concatenate(found), np.repeat(np.arange(len(found)), [len(own) for own in found])
     rows[:, :4] += np.tile(windows[view, :2], 2)
-    edge = EDGE_SHARE * windows[0].max()
+    tile_side, sides = windows[0].max(), rows[:, 2:4] - rows[:, :2]
+    edge, is_tile = EDGE_SHARE * tile_side, view < len(windows) - 1
     cut = (windows != windows[-1])[view] & (abs(rows[:, :4] - windows[view]) < edge)  # (n, 4), for each side
-    is_tile = view < len(windows) - 1
 
-    # What is smaller than the overlap lies whole in some tile, which sees it better than any other view.
-    sides, overlap = rows[:, 2:4] - rows[:, :2], _overlap(windows[:-1])
-    is_sliver = ((cut[:, :2] | cut[:, 2:]) & (sides < overlap - edge)).any(1)
-    useful = np.where(is_tile, ~is_sliver, (sides >= overlap).any(1))
+    # The next tile sees all of a sliver, and more. And in the shrunk image, the model mistakes small things for others.
+    is_sliver = ((cut[:, :2] | cut[:, 2:]) & (sides < _overlap(windows[:-1]) - edge)).any(1)
+    useful = np.where(is_tile, ~is_sliver, sides.max(1) > tile_side)
     rows, view, cut, is_tile = rows[useful], view[useful], cut[useful], is_tile[useful]
 
     partners = _partners(rows, view, windows, min(iou, SAME_OBJECT_IOU), agnostic)
@@ -52,11 +57,9 @@ def merge_views(found: Sequence[np.ndarray], windows: np.ndarray, iou: float, ag
 
 
 def _overlap(tiles: np.ndarray) -> np.ndarray:
-    """(2,) pixels that neighbours share, in x and in y. It is infinite along a side that one tile covers."""
+    """(2,) pixels that neighbours share, in x and in y."""
     starts = (np.unique(tiles[:, axis]) for axis in (0, 1))
-    return np.array(
-        [side - own[1] if len(own) > 1 else np.inf for side, own in zip(tiles[0, 2:], starts, strict=True)],
-    )
+    return tiles[0, 2:] - [own[1] if len(own) > 1 else 0 for own in starts]
 
 
 def _partners(

@@ -11,9 +11,12 @@ import numpy as np
 
 from utils.boxes import fitted_size, resize
 from utils.reports.pages import render_template
+from utils.reports.tables import text_width
 from utils.wording import counted
 
-MAX_MARKS, MAX_CAPTIONS, MAX_CLASSES = 400, 40, 200  # in a picture, in a picture, and in the table
+MAX_MARKS, MAX_CLASSES = 400, 200  # in a picture, and in the table
+CAPTION_LETTERS, LINES = 16, 40  # the most of a name in a caption; the lines of text that fit a picture's long side
+MAX_CAPTIONED = 60  # errors; a picture with more gets no captions
 JPEG_QUALITY = 70
 
 MarkKind = Literal["hit", "alarm", "miss", "label", "model", "other"]
@@ -27,6 +30,14 @@ class Mark(NamedTuple):
     confidence: float | None = None
 
 
+class Caption(NamedTuple):
+    kind: MarkKind
+    text: str
+    left: float
+    bottom: float
+    width: float  # an estimate
+
+
 @dataclass(frozen=True)
 class Picture:
     name: str
@@ -34,6 +45,11 @@ class Picture:
     window: tuple[int, int, int, int]  # the part of the image that it shows, as xyxy
     marks: list[Mark]  # in drawing order
     counts: Counter[MarkKind]  # with those that are not drawn
+
+    @property
+    def font_size(self) -> float:
+        left, top, right, bottom = self.window
+        return max(right - left, bottom - top) / LINES
 
 
 class Gallery(NamedTuple):
@@ -84,6 +100,20 @@ def render_page(page: ErrorsPage) -> str:
         page=page,
         classes=sorted(page.classes, key=lambda row: row.ap50)[:MAX_CLASSES],
         costs=sorted(page.costs.items(), key=lambda item: -item[1]),
-        max_captions=MAX_CAPTIONS,
+        captions=_captions,
+        max_captioned=MAX_CAPTIONED,
         counted=counted,
     )
+
+
+def _captions(picture: Picture) -> list[Caption]:
+    """Above each error's box, but none that would cover another."""
+    size, placed = picture.font_size, list[Caption]()
+    for mark in (mark for mark in reversed(picture.marks) if mark.kind not in _BACKGROUND_KINDS):
+        name = mark.name if len(mark.name) <= CAPTION_LETTERS else mark.name[: CAPTION_LETTERS - 1] + "…"
+        text = name if mark.confidence is None else f"{name} {mark.confidence:.2f}"
+        width = 0.62 * size * text_width(text)
+        left, bottom = max(min(mark.box[0], picture.window[2] - width), 0), max(mark.box[1] - size / 3, size)
+        if not any(abs(bottom - one.bottom) < size and -width < left - one.left < one.width for one in placed):
+            placed.append(Caption(mark.kind, text, left, bottom, width))
+    return placed
