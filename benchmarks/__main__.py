@@ -21,7 +21,7 @@ from utils.files import new_run_folder
 from utils.options.base import Flag, Options, Text
 
 OWN_TABLES = "losses", "growth", "formats"
-LONG_TABLES = "accuracy", "scratch"  # only where they are named
+LONG_TABLES = "accuracy", "scratch", "tiles", "suspects"  # only where they are named
 
 
 class BenchmarkOptions(Options):
@@ -40,7 +40,7 @@ class BenchmarkOptions(Options):
     repeats: PositiveInt = 3
     """Timed runs of each row and side, after one that warms caches and measures memory; for accuracy, seeds"""
     only: Annotated[list[str], Flag(metavar="ROW")] = [*ROWS, *OWN_TABLES]
-    """The rows to run; accuracy and scratch, which take hours on a CPU, run only where they are named"""
+    """The rows to run; accuracy and scratch, which take hours on a CPU, tiles and suspects run only where they are named"""
     suite: Annotated[list[str], Flag(metavar="DATA@IMGSZ")] = ["shapes.yaml@128"]
     """The datasets of accuracy and scratch, each with its image size"""
     output: Path | None = None
@@ -73,7 +73,15 @@ def benchmark(options: BenchmarkOptions) -> None:
             from benchmarks.formats import print_formats
 
             print_formats(workspace, options.repeats)
-        if set(LONG_TABLES) & set(options.only):
+        if "tiles" in options.only:
+            from benchmarks.tiles import print_tiles
+
+            print_tiles(workspace)
+        if "suspects" in options.only:
+            from benchmarks.suspects import print_suspects
+
+            print_suspects(workspace, options.repeats)
+        if {"accuracy", "scratch"} & set(options.only):
             from benchmarks.accuracy import make_tasks, print_from_scratch, print_time_to_accuracy
 
             output = options.output or new_run_folder(Path("runs/benchmark"), "exp")
