@@ -40,7 +40,7 @@ class BenchmarkOptions(Options):
     repeats: PositiveInt = 3
     """Timed runs of each row and side, after one that warms caches and measures memory; for accuracy, seeds"""
     only: Annotated[list[str], Flag(metavar="ROW")] = [*ROWS, *OWN_TABLES]
-    """The rows to run; accuracy and scratch, which take hours on a CPU, tiles and suspects run only where they are named"""
+    """The rows to run; the long ones (accuracy, scratch, tiles and suspects) run only where they are named"""
     suite: Annotated[list[str], Flag(metavar="DATA@IMGSZ")] = ["shapes.yaml@128"]
     """The datasets of accuracy and scratch, each with its image size"""
     output: Path | None = None
