@@ -29,6 +29,7 @@ class Scenario:
 
 STEADY, UNEQUAL = [0.4] * 5, [0.2, 0.1, 0.4, 0.8, 1.6]
 EQUAL, AT_MARGIN = [0.0] * 5, [0, JUST_OVER, -JUST_OVER, JUST_OVER, -JUST_OVER]
+BY_A_HAIR = [0, 0, 0, 0, 0.01]  # such a best arm is most easily put out, which understates the choice's cost
 SCENARIOS = [
     Scenario("2 equal arms, 2 seeds", [0, 0], [0.4, 0.4], 2),
     Scenario("5 equal arms, 3 seeds", EQUAL, STEADY, 3),
@@ -37,13 +38,22 @@ SCENARIOS = [
     Scenario("5 equal arms, 5 seeds, a seed effect", EQUAL, STEADY, 5, seed_effect=0.6),
     Scenario("5 equal arms, 12 seeds, unequal spreads, a seed effect", EQUAL, UNEQUAL, 12, seed_effect=2),
     Scenario("4 arms at the margin, 5 seeds, unequal spreads", AT_MARGIN, UNEQUAL, 5),
+    Scenario("1 of 5 arms is better by a hair, 12 seeds, unequal spreads", BY_A_HAIR, UNEQUAL, 12),
     Scenario("Stopping: 2 equal arms, unequal spreads", [0, 0], [0.4, 1.6], 40, stops=True),
     Scenario("Stopping: 5 equal arms, unequal spreads", EQUAL, UNEQUAL, 40, stops=True),
     Scenario("Stopping: 5 equal arms, a seed effect", EQUAL, STEADY, 40, seed_effect=0.6, stops=True),
     Scenario("Stopping: 4 arms at the margin, unequal spreads", AT_MARGIN, UNEQUAL, 40, stops=True),
+    Scenario("Stopping: 1 of 5 arms is better by a hair, unequal spreads", BY_A_HAIR, UNEQUAL, 40, stops=True),
     Scenario("Stopping: gains of 2, 0.5, 0 and -3", [0, 2, 0.5, 0, -3], STEADY, 40, stops=True),
     Scenario("3 idle changes in all combinations, 3 seeds, unequal spreads", [0] * 8, UNEQUAL[1:] * 2, 3, changes=3),
-    Scenario("Stopping: the same", [0] * 8, UNEQUAL[1:] * 2, 40, stops=True, changes=3),
+    Scenario(
+        "Stopping: 3 idle changes in all combinations, unequal spreads",
+        [0] * 8,
+        UNEQUAL[1:] * 2,
+        40,
+        stops=True,
+        changes=3,
+    ),
 ]
 
 

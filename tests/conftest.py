@@ -50,3 +50,20 @@ def coco128(shared, tmp_path_factory):
     path = tmp_path_factory.mktemp("coco128") / "coco128.yaml"
     write_yaml(path, read_yaml(ROOT / "data/coco128.yaml") | {"path": str(shared("datasets/coco128"))})
     return path
+
+
+@pytest.fixture(scope="module")
+def quick_studies():
+    """No figures and one timing. One thread too: results on a CPU depend on the threads, which jobs divide."""
+    import torch
+
+    threads = torch.get_num_threads()
+    with pytest.MonkeyPatch.context() as patch:
+        for name in "png_bytes", "pdf_bytes":
+            patch.setattr(f"utils.reports.study_page.{name}", lambda figure: b"")
+        patch.setattr("utils.study.latency.WARM_UP_CALLS", 0)
+        patch.setattr("utils.study.latency.ROUNDS", 1)
+        patch.setenv("OMP_NUM_THREADS", "1")
+        torch.set_num_threads(1)
+        yield
+    torch.set_num_threads(threads)

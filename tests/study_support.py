@@ -1,7 +1,11 @@
 """Made-up scores, from which the statistics and reports of a study are tested without training."""
 
+import csv
+import tarfile
+
 import numpy as np
 
+from tests.support import ROOT
 from utils.study.analysis import analyse
 from utils.study.decision import Rules
 from utils.study.facts import ArmFacts, Context
@@ -38,3 +42,18 @@ def made_up_findings(
     settings = {"Dataset": "pets.yaml"}
     context = Context("A study", settings, arms, names, "val", "on val", "a CPU", list(classes), list(notes), command)
     return analyse(runs, Rules(**rules), context)
+
+
+def unpack_released_study(folder):
+    """What version 0.1 stored: a study of 2 seeds, stopped in a third, with its data and starting weights.
+
+    Returns the options that began it. Its model has four convolutions, so other tests use them for their speed.
+    """
+    with tarfile.open(ROOT / "tests/reference/format-1-study.tar.xz") as archive:
+        archive.extractall(folder, filter="data")
+    options = {"data": folder / "shapes/data.yaml", "weights": folder / "start.pt", "imgsz": 64, "batch_size": 4}
+    return options | {"epochs": 2, "noplots": True, "device": "cpu", "project": folder}
+
+
+def csv_rows(path):
+    return list(csv.DictReader(path.read_text(encoding="utf-8").splitlines()))

@@ -33,20 +33,11 @@ LOSSES = ["ciou", "eiou:alpha=2,box=0.1"]
 PROBED = {"losses": ["siou", "ciou:assigner=simota"], "seeds": 1, "epochs": 1}
 RUNS = [f"{arm}/seed{seed}" for seed in (0, 1) for arm in ("ciou", "eiou-alpha-2-box-0.1")]
 
-
-@pytest.fixture(scope="module")
-def one_thread():
-    """Results on a CPU depend on the threads, which runs side by side divide among them."""
-    threads = torch.get_num_threads()
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("OMP_NUM_THREADS", "1")
-        torch.set_num_threads(1)
-        yield
-    torch.set_num_threads(threads)
+pytestmark = pytest.mark.usefixtures("quick_studies")
 
 
 @pytest.fixture(scope="module")
-def tiny(tmp_path_factory, one_thread):
+def tiny(tmp_path_factory):
     """Training options. The start is a short run's weights, so that scores are above zero."""
     folder = tmp_path_factory.mktemp("tiny")
     options = tiny_setup(folder)

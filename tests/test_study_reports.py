@@ -1,7 +1,6 @@
 """A study's tables and page, from made-up scores."""
 
 import base64
-import csv
 import io
 import re
 import shutil
@@ -12,7 +11,7 @@ import numpy as np
 import pytest
 from PIL import Image, ImageColor
 
-from tests.study_support import made_up_findings
+from tests.study_support import csv_rows, made_up_findings
 from utils.reports import study_tables
 from utils.reports.study_page import write_reports
 from utils.reports.study_plots import OUTCOME_COLOURS, interval_plot, latency_plot, png_bytes
@@ -50,10 +49,6 @@ def folder(findings, tmp_path_factory):
     folder = tmp_path_factory.mktemp("reports")
     write_reports(folder, findings)
     return folder
-
-
-def rows(path):
-    return list(csv.DictReader(io.StringIO(path.read_text(encoding="utf-8"))))
 
 
 def test_the_page_leads_with_the_verdict_and_ends_with_the_command(folder):
@@ -116,7 +111,7 @@ def test_latex_compiles(findings, tmp_path):
 
 
 def test_summary_csv(folder):
-    summary = {(row["arm"], row["split"], row["metric"]): row for row in rows(folder / "summary.csv")}
+    summary = {(row["arm"], row["split"], row["metric"]): row for row in csv_rows(folder / "summary.csv")}
     row = summary["focal_eiou", "val", "map"]
     margin = 6.205 * 0.001 / 3**0.5  # t for 2 degrees of freedom at 97.5%
     figures = [float(row[name]) for name in ("mean", "spread", "difference", "low", "high")]
@@ -128,7 +123,7 @@ def test_summary_csv(folder):
 
 
 def test_runs_csv_keeps_the_diverged_run(folder):
-    own = [row for row in rows(folder / "runs.csv") if row["arm"] == f"'{AWKWARD}" and row["split"] == "val"]
+    own = [row for row in csv_rows(folder / "runs.csv") if row["arm"] == f"'{AWKWARD}" and row["split"] == "val"]
     assert [(row["diverged"], float(row["map"])) for row in own] == [("0", 0.5), ("1", 0), ("0", 0.6)]
 
 

@@ -1,6 +1,7 @@
 """`--cluster`: runs on the workers of a Dask scheduler, which gives the run of a lost worker to another."""
 
 import multiprocessing
+import time
 import uuid
 from collections.abc import Callable
 from contextlib import suppress
@@ -16,7 +17,7 @@ from utils.study.worker import finish_run
 from utils.wording import counted
 
 _STOP_SECONDS = 60  # how long a study waits for its runs to end their epochs
-_START_WORKERS = "Start each worker with --nthreads 1 --no-nanny"
+_START_WORKERS = "Start each worker with --nthreads 1 --no-nanny --memory-limit 0"
 
 
 class Cluster:
@@ -42,8 +43,7 @@ class Cluster:
         workers = len(self._client.nthreads())
         while not (done := [job for job in self._jobs if job.done()]) and len(self._client.nthreads()) <= workers:
             tick()
-            with suppress(TimeoutError):
-                wait(list(self._jobs), TICK_SECONDS, "FIRST_COMPLETED")
+            time.sleep(TICK_SECONDS)
         for job in done:
             if job.cancelled():
                 raise UserError("The connection to the scheduler was lost. The same command continues the study")
@@ -54,7 +54,7 @@ class Cluster:
 
     def close(self) -> None:
         """Dask cannot interrupt a task, so each run is asked to stop after its epoch."""
-        with self._client, suppress(OSError):  # a timeout, or the scheduler is gone
+        with self._client, self._client.as_current(), suppress(OSError):  # a timeout, or the scheduler is gone
             if running := [job for job in self._jobs if not job.done()]:
                 self._stop.set()
                 wait(running, _STOP_SECONDS)

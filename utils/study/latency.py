@@ -1,9 +1,9 @@
 """How long each network takes for one image."""
 
-import time
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from statistics import median
+from time import perf_counter
 
 import numpy as np
 import torch
@@ -48,7 +48,7 @@ def median_seconds(calls: Mapping[str, Callable[[], object]]) -> dict[str, float
     for _ in progress(range(ROUNDS), "Measuring latency"):
         for name, call in calls.items():
             call()  # brings its weights back into the caches, as in a stream of images
-            start = time.perf_counter()
+            start = perf_counter()
             call()
-            seconds[name].append(time.perf_counter() - start)
+            seconds[name].append(perf_counter() - start)
     return {name: median(times) for name, times in seconds.items()}

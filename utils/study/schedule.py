@@ -1,8 +1,8 @@
 """Which runs a study still needs, and making them until it has all, has decided, or is out of time."""
 
-import time
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
+from time import monotonic
 
 import numpy as np
 
@@ -58,7 +58,7 @@ def make_runs(schedule: Schedule, executor: Executor, tracker: Tracker, deadline
 
     def tick() -> None:
         tracker.refresh(running)
-        if time.monotonic() >= deadline:
+        if monotonic() >= deadline:
             raise _TimeIsUpError
 
     with suppress(_TimeIsUpError):

@@ -1,8 +1,8 @@
 """One progress bar for a whole study, and a line for each finished run, which a log without a terminal keeps."""
 
-import time
 from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager
+from time import monotonic
 
 from tqdm import tqdm
 
@@ -22,7 +22,7 @@ class Tracker(AbstractContextManager["Tracker"]):
     def __init__(self, pending: Sequence[StudyRun], total_runs: int, split: str, deadline: float | None) -> None:
         self._total_runs, self._split, self._deadline = total_runs, split, deadline
         self._epochs_left = {run: run.arm.options.epochs - run.saved_epochs() for run in pending}
-        self._trained, self._start = 0, time.monotonic()
+        self._trained, self._start = 0, monotonic()
         self._total = max(deadline - self._start if deadline else sum(self._epochs_left.values()), 1)
         self._bar: tqdm[None] = progress(
             None, "Study", total=self._total, bar_format="{desc}: {percentage:3.0f}%|{bar}|{postfix}"
@@ -36,7 +36,7 @@ class Tracker(AbstractContextManager["Tracker"]):
             left = run.arm.options.epochs - run.saved_epochs()
             self._trained += max(self._epochs_left[run] - left, 0)
             self._epochs_left[run] = min(self._epochs_left[run], left)
-        done = time.monotonic() - self._start if self._deadline else self._total - sum(self._epochs_left.values())
+        done = monotonic() - self._start if self._deadline else self._total - sum(self._epochs_left.values())
         self._bar.n = min(done, self._total)
         self._bar.set_postfix_str(self._time_left())
 
@@ -55,8 +55,8 @@ class Tracker(AbstractContextManager["Tracker"]):
 
     def _time_left(self) -> str:
         if self._deadline:
-            return f"at most {tqdm.format_interval(max(self._deadline - time.monotonic(), 0))} left"
+            return f"at most {tqdm.format_interval(max(self._deadline - monotonic(), 0))} left"
         if not (self._trained and self._epochs_left):
             return ""
-        seconds_an_epoch = (time.monotonic() - self._start) / self._trained
+        seconds_an_epoch = (monotonic() - self._start) / self._trained
         return f"about {tqdm.format_interval(seconds_an_epoch * sum(self._epochs_left.values()))} left"

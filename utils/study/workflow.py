@@ -2,11 +2,11 @@
 
 import math
 import os
-import time
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
+from time import monotonic
 
 import numpy as np
 import torch
@@ -46,7 +46,7 @@ class StudyResult:
 
 def compare(options: CompareOptions) -> StudyResult:
     """Make the runs that the study's folder lacks, and report on all."""
-    deadline = None if options.minutes is None else time.monotonic() + 60 * options.minutes
+    deadline = None if options.minutes is None else monotonic() + 60 * options.minutes
     if int(os.environ.get("WORLD_SIZE", 1)) > 1:
         raise UserError("A study starts its own processes. Run it without torchrun, with a list such as --device 0,1")
     if options.cluster:
