@@ -11,10 +11,10 @@ from typing import Annotated, Any
 import torch
 from pydantic import AfterValidator, Field, NonNegativeInt, PositiveFloat, PositiveInt
 from torch import Tensor, nn
-from torch.nn.utils import prune
 from torch.nn.utils.fusion import fuse_conv_bn_weights
 
 from models.activations import make_activation
+from models.hooks import has_hooks
 from models.recompute import normalize_and_activate
 
 
@@ -72,10 +72,9 @@ class Conv(nn.Module):
     def fuse(self) -> None:
         """Fold the norm's running statistics into the convolution, for inference."""
         norm = self.bn
-        if isinstance(norm, nn.BatchNorm2d | nn.SyncBatchNorm):
+        is_plain = type(self.conv) is nn.Conv2d and not has_hooks(self.conv)  # others compute their own weight
+        if is_plain and isinstance(norm, nn.BatchNorm2d | nn.SyncBatchNorm):
             assert norm.running_mean is not None and norm.running_var is not None  # noqa: PT018
-            if prune.is_pruned(self.conv):
-                prune.remove(self.conv, "weight")
             self.conv.weight, self.conv.bias = fuse_conv_bn_weights(
                 self.conv.weight, None, norm.running_mean, norm.running_var, norm.eps, norm.weight, norm.bias
             )

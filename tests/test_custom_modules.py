@@ -11,10 +11,12 @@ from models.levels import LazyLevel
 from models.yolo import Model
 from tests.checkpoint_support import refusal
 from tests.model_support import around, lively_model, pictures, saved, two_levels
+from tests.training_support import tiny_setup, train_in
 from utils.checkpoints.loading import build_model, load_checkpoint
 from utils.errors import UserError
 from utils.hyp import Hyp
 from utils.loss import ComputeLoss
+from utils.yaml_file import write_yaml
 
 TARGETS = torch.tensor([[0, 2, 0.5, 0.5, 0.4, 0.3], [1, 0, 0.3, 0.6, 0.1, 0.2]])
 
@@ -125,3 +127,30 @@ def test_a_pruned_model_trains_and_fuses():
     expected = model.eval()(pictures())
     torch.testing.assert_close(model.fuse()(pictures()), expected, rtol=1e-3, atol=1e-3)
     assert all((convolution.weight == 0).float().mean() == 0.5 for convolution in convolutions)
+
+
+class Standardized(nn.Conv2d):
+    def forward(self, x):
+        return self._conv_forward(x, self.weight / self.weight.std(), self.bias)
+
+
+CONVOLUTIONS = {
+    "pruned": lambda plain: prune.l1_unstructured(plain, "weight", 0.5),
+    "parametrized": nn.utils.parametrizations.weight_norm,
+    "subclass": lambda plain: Standardized(plain.in_channels, plain.out_channels, 1, bias=False),
+}
+
+
+@pytest.mark.parametrize("kind", CONVOLUTIONS)
+def test_a_conv_that_computes_its_weight_trains_and_keeps_its_output_when_fused(tmp_path, kind):
+    @register_block
+    class Special(Conv):
+        def __init__(self, c1, c2):
+            super().__init__(c1, c2)
+            self.conv = CONVOLUTIONS[kind](self.conv)
+
+    write_yaml(cfg := tmp_path / "special.yaml", around([-1, 1, "Special", [16]]))
+    folder = train_in(tmp_path / "run", tiny_setup(tmp_path, images=4), cfg=cfg)
+    model = build_model(load_checkpoint(folder / "weights/best.pt"))
+    expected = model(pictures())
+    torch.testing.assert_close(model.fuse()(pictures()), expected, rtol=1e-3, atol=1e-3)

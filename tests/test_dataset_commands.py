@@ -155,3 +155,13 @@ def test_val_refuses_a_fault_by_name(scene, tmp_path, files, message):
     with pytest.raises(UserError, match=message):
         scene(files)
     assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize("bits", [10, 12, 16])
+def test_the_checkpoint_carries_the_training_images_pixel_scale(tiny, tmp_path, bits):
+    for number, image in enumerate(sorted(tiny["data"].parent.glob("images/*/*"))):
+        pixels = cv2.imread(str(image)).astype(np.uint16) << bits - 8
+        pixels[0, 0] = 65535 * (number % 2)
+        cv2.imencode(".png", pixels)[1].tofile(image)
+    folder = train_in(tmp_path / "run", tiny, epochs=1)
+    assert load_checkpoint(folder / "weights/best.pt").pixel_scale == 2**bits - 1

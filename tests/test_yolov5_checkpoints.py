@@ -13,6 +13,7 @@ import pytest
 import torch
 from torch import nn
 
+import train
 import val
 from models.common import Conv
 from models.yolo import Model
@@ -22,6 +23,8 @@ from tests.training_support import results, tiny_setup, train_in
 from utils.checkpoints.folded import has_folded_norms, restore_norms
 from utils.checkpoints.loading import build_model, load_checkpoint
 from utils.checkpoints.transfer import transfer_weights
+from utils.datasets.shapes import NAMES as SHAPES
+from utils.yaml_file import read_yaml
 
 PETS = ["cat", "dog", "bird"]
 
@@ -191,6 +194,23 @@ def test_a_fused_model_keeps_its_function_when_training_starts(tmp_path, block):
     torch.testing.assert_close(model.eval()(pictures())[1], expected, rtol=0, atol=1e-4)
     if block != "BottleneckCSP":  # whose own norm is never folded, and has the statistics of other images
         torch.testing.assert_close(model.train()(pictures()), expected, rtol=0, atol=1e-4)
+
+
+def test_training_starts_from_the_function_of_a_fused_file(run_options, tmp_path):
+    """With no updates, only the statistics of the new norms can move the output."""
+    original = lively_model(two_levels(), list(SHAPES)).fuse()
+    torch.save({"model": pickled(original)}, weights := tmp_path / "fused.pt")
+    still = {"set": ["lr0=0", "warmup_bias_lr=0"], "noautoanchor": True, "epochs": 4}
+    folder = train_in(tmp_path / "run", run_options | still, weights=weights, cfg="")
+    before, after = (output_of(path)[..., 4:] for path in (weights, folder / "weights/last.pt"))
+    assert (after - before).abs().mean() < 0.015  # 0.044 with norms that keep their first statistics
+
+
+@pytest.mark.parametrize(("width", "is_warned"), [(0.5, True), (0.25, True), (0.0625, False)])
+def test_weights_of_another_size_are_called_nearly_from_scratch(run_options, tmp_path, capsys, width, is_warned):
+    weights = saved(Model(read_yaml(run_options["cfg"]) | {"width_multiple": width}), tmp_path / "start.pt")
+    train.run(**run_options | {"weights": weights}, check=True)
+    assert ("NEARLY TRAINING FROM SCRATCH" in capsys.readouterr().err) == is_warned
 
 
 class ClassificationModel(nn.Module):
