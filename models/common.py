@@ -195,7 +195,7 @@ class C3SPP(C3):
 
 
 class BottleneckCSP(nn.Module):
-    """C3's forerunner, whose two halves end in bare convolutions and share one norm."""
+    """The older form of C3, whose two halves end in plain convolutions and share one norm."""
 
     def __init__(
         self,

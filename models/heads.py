@@ -109,7 +109,7 @@ class Detect(Head):
         return [convolution(x) for convolution, x in zip(self.m, features, strict=True)]
 
     def levels(self, features: list[Tensor]) -> list[Level]:
-        """Lazy levels never call the convolutions, so they serve only where nothing could notice that."""
+        """Lazy levels never call the convolutions, so hooks, pruning and subclasses get dense levels."""
         is_plain = type(self) is Detect and all(type(m) is OutputConv and m.kernel_size == (1, 1) for m in self.m)
         if not is_plain or any(map(has_hooks, [self, *self.m])):  # pruning is a hook; a parametrization, a subclass
             return super().levels(features)

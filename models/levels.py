@@ -1,7 +1,7 @@
 """One output level's logits, whole or on demand, and the one decoding of boxes from them.
 
 The loss and the predictor need objectness at every cell, but box and class logits at few. Computing the rest only
-where it is asked for gives the same values and gradients, and spares most of the head's time and memory.
+where it is asked for gives the same values and gradients, and saves most of the head's time and memory.
 """
 
 from contextlib import AbstractContextManager, nullcontext

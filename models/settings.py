@@ -35,7 +35,7 @@ def apply_settings(layer: nn.Module, index: int, settings: Settings) -> Settings
         if module is None or (kind and kind not in [base.__name__ for base in type(module).__mro__]):
             if not (f"nn.{kind}" in ACTIVATIONS and f"nn.{type(module).__name__}" in ACTIVATIONS):
                 raise ValueError(
-                    f"the checkpoint has a {kind!s:.40} at model.{path:.80}, which this block has not. "
+                    f"the checkpoint has a {kind!s:.40} at model.{path:.80}, which this block does not have. "
                     "Register the block's own class in a Python file, and pass that file as --plugin"
                 )
             root.set_submodule(path, module := ACTIVATIONS[f"nn.{kind}"](0))

@@ -147,7 +147,7 @@ def test_val_sees_a_label_that_was_edited_since_its_last_run(scene):
         ({LABELS: RED.encode("utf-16")}, r"a\.txt: .*Save it as UTF-8"),
         ({"images/val/b.jpg": ""}, r"b\.jpg: .*empty"),
         ({"data.yaml": "val: images/val\nnc: 3\nnames: [a, b]"}, "'nc' is 3, but 'names' has 2"),
-        ({"data.yaml": "val: bare\nnc: 3", "bare/b.jpg": IMAGE}, r"sought at .*bare.b\.txt"),
+        ({"data.yaml": "val: bare\nnc: 3", "bare/b.jpg": IMAGE}, r"expected at .*bare.b\.txt"),
         ({"data.yaml": "val: gone\nnc: 3\ndownload: touch ran"}, "only URLs are followed"),
     ],
 )

@@ -111,7 +111,7 @@ def test_an_image_listed_twice_is_trained_on_twice_and_scored_once(tmp_path):
 def test_an_image_with_two_sets_of_labels_is_a_fault(tmp_path):
     data = one_image(tmp_path, description="val: [images, {images: images, annotations: other}]\nnc: 1")
     write(tmp_path, {"other/a.txt": ROW})
-    assert "a.jpg: it stands twice in a split" in refusal(data)
+    assert "a.jpg: it is listed twice in a split" in refusal(data)
 
 
 def test_two_formats_of_one_image_share_its_labels(tmp_path):

@@ -8,7 +8,7 @@ from PIL import Image
 
 from utils.errors import UserError
 from utils.media import images
-from utils.media.images import image_size, read_image, to_rgb, write_image
+from utils.media.images import read_header, read_image, to_rgb, write_image
 
 # 48x80, with four differently coloured quarters, so that every turn and mirror shows.
 UPRIGHT = np.array([[[220, 30, 30], [30, 220, 30]], [[30, 30, 220], [220, 220, 30]]], np.uint8)
@@ -36,7 +36,7 @@ def difference(first, second):
 def every_way(path):
     """As training, detection and the Python API decode a file."""
     with Image.open(path) as picture:
-        decoded = [read_image(path, size=image_size(path)), read_image(path), to_rgb(picture)]
+        decoded = [read_image(path, size=read_header(path).size), read_image(path), to_rgb(picture)]
     assert all(image.dtype == np.uint8 and image.flags.c_contiguous and image.flags.writeable for image in decoded)
     return decoded
 
@@ -53,7 +53,7 @@ def test_every_exif_orientation_comes_out_upright(tmp_path, suffix):
         exif, path = Image.Exif(), tmp_path / f"{orientation}.{suffix}"
         exif[0x0112] = orientation
         Image.fromarray(stored).save(path, exif=exif)
-        assert image_size(path) == (48, 80)
+        assert read_header(path).size == (48, 80)
         assert max(difference(image, UPRIGHT) for image in every_way(path)) < 6
 
 
@@ -143,7 +143,7 @@ def test_a_jpeg_that_lacks_only_its_end_marker_is_whole(tmp_path, progressive):
 def test_a_truncated_jpeg_is_reported(tmp_path, progressive, tail, at_least):
     content = jpeg(NOISE, progressive=progressive)
     (path := tmp_path / "cut.jpg").write_bytes(content[: len(content) // 2] + tail)
-    assert image_size(path) == (96, 96)
+    assert read_header(path).size == (96, 96)
     with pytest.raises(UserError, match=r"cut\.jpg: .*truncated"):
         read_image(path, at_least, (96, 96))
 
@@ -166,7 +166,7 @@ def test_damage_gives_an_image_or_our_error(tmp_path, monkeypatch, suffix):
             image = read_image(path)
         except UserError:
             continue
-        assert image.shape == (*image_size(path), 3)
+        assert image.shape == (*read_header(path).size, 3)
 
 
 def test_an_image_replaced_since_the_scan_is_reported(tmp_path):
@@ -180,7 +180,7 @@ def test_too_many_pixels_are_refused_from_the_header(tmp_path):
     Image.fromarray(UPRIGHT).save(path := tmp_path / "a.bmp")
     path.write_bytes(path.read_bytes().replace(struct.pack("<ii", 80, 48), struct.pack("<ii", 60000, 60000), 1))
     for path in tmp_path.iterdir():
-        for read in (image_size, read_image):
+        for read in (read_header, read_image):
             with pytest.raises(UserError, match="at most 170,000,000 pixels"):
                 read(path)
 

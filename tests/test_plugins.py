@@ -173,7 +173,7 @@ def test_a_fault_shows_its_place_in_the_users_file_alone(tmp_path, capsys, last_
     assert message in printed
 
 
-@pytest.mark.parametrize(("name", "message"), [("absent.py", "no such file"), ("my-model.yaml", "no .py file")])
+@pytest.mark.parametrize(("name", "message"), [("absent.py", "no such file"), ("my-model.yaml", "not a .py file")])
 def test_what_is_no_plugin_is_refused(name, message):
     with pytest.raises(UserError, match=message):
         load_plugins(name)

@@ -13,7 +13,7 @@ from platformdirs import user_cache_path
 from utils.errors import UserError
 
 MAX_LIST_BYTES = 512 << 20  # five million paths
-RUN_MARKER = ".yolov5-iou-run"  # a folder with this file holds results, and is no input unless it is named
+RUN_MARKER = ".yolov5-iou-run"  # a folder with this file holds results, and is read only when it is named
 RETRY_SECONDS = 0.05, 0.1, 0.2, 0.4, 0.8  # a virus scanner holds a new file for a moment
 
 

@@ -356,7 +356,7 @@ class LossSettings(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _resolve_loss(cls, values: dict[str, Any]) -> dict[str, Any]:
-        """Expand the prefixes, and settle the keys that are no fields."""
+        """Expand the prefixes, and check the keys that single losses declare."""
         if not isinstance(spelling := values.get("iou_type", "ciou"), str):
             return values
         spelling = spelling.strip().lower().replace("-", "_")

@@ -30,7 +30,7 @@ def load_plugins(files: str | Path | Iterable[str | Path]) -> None:
         path = user_path(file).resolve()
         if path.suffix != ".py" or not path.is_file():
             raise UserError(
-                f"--plugin {file}: " + ("this is no .py file" if path.exists() else "there is no such file")
+                f"--plugin {file}: " + ("this is not a .py file" if path.exists() else "there is no such file")
             )
         try:
             _load(path)

@@ -96,7 +96,7 @@ def parse_yaml(content: str | bytes, source: str, *, as_text: bool = False) -> A
         is_escape = "double-quoted" in (error.context or "") and "escape" in (error.problem or "")  # "C:\Users"
         advice = f". {BACKSLASH_ADVICE}" if is_escape else _ADVICE.get(error.problem) or _odd_spaces(content)
         raise UserError(f"{source}{line}: {error.problem}{advice}") from None
-    except (ValueError, OverflowError):  # an escape such as \Uabcdef01, which is no character
+    except (ValueError, OverflowError):  # an escape such as \Uabcdef01, which is not a character
         raise UserError(f"{source}: a value cannot be read. {BACKSLASH_ADVICE}") from None
     except yaml.YAMLError:  # the reader's, which has no line
         raise UserError(f"{source}: this is not readable text. Save it as UTF-8") from None

@@ -1,4 +1,4 @@
-"""Which layer of a checkpoint each layer of a model stands for, when rows were inserted, removed or replaced."""
+"""Matching a model's layers to a checkpoint's, when rows were inserted, removed or replaced."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -36,9 +36,9 @@ def align_layers(new: list[Node], old: list[Node], *, by_shapes: bool) -> dict[i
 
     A first pass goes by block, arguments and shapes. A second also counts the neighbours that the first one paired.
     """
-    likeness = [[_likeness(one, other, by_shapes) for other in old] for one in new]
-    pairs = align(len(new), len(old), lambda i, j: likeness[i][j])
-    return align(len(new), len(old), lambda i, j: likeness[i][j] + shared_neighbours(new[i], old[j], pairs) / 4)
+    similarity = [[_similarity(one, other, by_shapes) for other in old] for one in new]
+    pairs = align(len(new), len(old), lambda i, j: similarity[i][j])
+    return align(len(new), len(old), lambda i, j: similarity[i][j] + shared_neighbours(new[i], old[j], pairs) / 4)
 
 
 def align(new: int, old: int, score: Callable[[int, int], float]) -> dict[int, int]:
@@ -71,7 +71,7 @@ def kernels_that_fit(new: Mapping[str, Tensor], old: Mapping[str, Tensor]) -> li
     return [new[key].shape == old[key].shape for key in kernels if key in old]
 
 
-def _likeness(new: Node, old: Node, by_shapes: bool) -> float:
+def _similarity(new: Node, old: Node, by_shapes: bool) -> float:
     fits = kernels_that_fit(new.tensors, old.tensors) if by_shapes else []
     same_block = new.row.block == old.row.block
     shapes = sum(fits) / len(fits) if fits and (same_block or all(fits)) else 0

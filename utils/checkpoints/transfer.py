@@ -29,9 +29,9 @@ class Transfer:
 
 @torch.no_grad()
 def transfer_weights(model: Model, checkpoint: Checkpoint | None, *, keep_anchors: bool = False) -> Transfer:
-    """Give each layer the weights of the checkpoint's layer that it stands for, and a new Backbone its ImageNet ones.
+    """Give each layer the weights of the matching layer in the checkpoint, and a new Backbone its ImageNet ones.
 
-    With `keep_anchors`, anchors that the model's YAML lists stay. A mere count is filled from the checkpoint.
+    With `keep_anchors`, anchors that the model's YAML lists stay. Where it gives only a count, they are copied.
     """
     copier = _Copier(model, checkpoint) if checkpoint else None
     copied = copier.copy_all(keep_anchors) if copier else {}  # how many values each tensor got, by its key
@@ -178,8 +178,8 @@ def _copy_tensors(
         and new[key].shape[1] > max(len(channels), max(channels))
         and old[key].shape == new[key][:, channels].shape
     ]
-    misfits = [key for key in shared if new[key].shape != old[key].shape and key not in wider]
-    skipped = tuple(key.removesuffix("weight").removesuffix("conv.") for key in misfits)
+    mismatched = [key for key in shared if new[key].shape != old[key].shape and key not in wider]
+    skipped = tuple(key.removesuffix("weight").removesuffix("conv.") for key in mismatched)
     for key in shared:
         if key in wider:
             new[key].zero_()[:, channels] = old[key].to(new[key])

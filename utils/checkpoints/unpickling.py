@@ -30,7 +30,7 @@ _allow_list = threading.Lock()  # torch has one list of allowed classes for the 
 
 
 class Inert:
-    """Stands where the pickle would have made an object of the class `origin`."""
+    """A placeholder for an object of the class `origin`."""
 
     origin: ClassVar[str] = ""
     state: dict[str, Any] = {}

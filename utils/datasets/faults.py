@@ -8,7 +8,7 @@ from utils.wording import counted, listed
 
 
 class MissingError(UserError):
-    """A split's folder, images or labels are not there. That is no fault in a split that a command can do without."""
+    """A split's folder, images or labels are missing. A command goes on if that split is optional."""
 
 
 @dataclass
@@ -18,7 +18,7 @@ class Faults:
     of_images: list[str] = field(default_factory=list)  # each keeps one image out; --skip-bad accepts that
     fatal: list[str] = field(default_factory=list)
 
-    def settle(self, description: Path, skip_bad: bool) -> list[str]:
+    def raise_or_skip(self, description: Path, skip_bad: bool) -> list[str]:
         """Raise, unless every fault may be skipped; then return them. A file that splits share is named once."""
         faults = list(dict.fromkeys(self.fatal + self.of_images))
         if self.fatal or (faults and not skip_bad):

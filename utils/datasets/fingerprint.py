@@ -1,4 +1,4 @@
-"""Telling whether a dataset is still the one that a run began with. Paths are no part of it, so the data may move."""
+"""Checking that a dataset has not changed since a run began. Paths are left out, so the data may move."""
 
 import hashlib
 from collections import Counter

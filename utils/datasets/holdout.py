@@ -65,7 +65,7 @@ def hold_out(pool: Split, shares: Mapping[str, float]) -> dict[str, Split]:
 
 def _side(pool: Split, sides: np.ndarray, name: str) -> Split:
     indices = np.flatnonzero(sides == SIDES.index(name)).tolist()
-    if name == "train":  # the pool's notes stand once, here
+    if name == "train":  # the pool's notes are printed once, with train
         split = replace(pool.select(indices), notes=pool.notes | {BETWEEN_SIDES: int((sides == _LEFT_OUT).sum())})
     else:  # an image that is listed twice is scored once
         split = replace(pool.select(sorted({pool.files[index]: index for index in indices}.values())), notes={})
@@ -135,13 +135,13 @@ def _class_members(pool: Split, image_of: np.ndarray) -> list[np.ndarray]:
 
 def _choose(sides: np.ndarray, groups: np.ndarray, members: list[np.ndarray], side: int, share: float) -> None:
     """Move undecided groups to `side`, class by class (iterative stratification). No class gives its last group."""
-    passed_over = np.zeros(len(sides), bool)  # by group: a rarer class has decided on it
+    decided = np.zeros(len(sides), bool)  # by group: a rarer class has decided on it
     seen = np.zeros(len(sides), bool)  # by image: it has one of the classes so far
     for images in members:
         seen[images], own = True, sides[images]
         held, rest = int((own == side).sum()), int(np.isin(own, (_UNDECIDED, _TRAIN)).sum())
         free = groups[images[own == _UNDECIDED]]
-        candidates, sizes = np.unique(free[~passed_over[free]], return_counts=True)
+        candidates, sizes = np.unique(free[~decided[free]], return_counts=True)
         # Classes occur together. To meet each one's share alone would make the whole too large.
         wanted = (share * len(images) - held + share * seen.sum() - (sides[seen] == side).sum()) / 2
         wanted = wanted if held else max(wanted, sizes.min(initial=len(images)) / 2)  # at least one group
@@ -150,5 +150,5 @@ def _choose(sides: np.ndarray, groups: np.ndarray, members: list[np.ndarray], si
             if size / 2 <= wanted and size < rest:
                 taken.append(group)
                 wanted, rest = wanted - size, rest - size
-        passed_over[candidates] = True
+        decided[candidates] = True
         sides[(sides == _UNDECIDED) & np.isin(groups, taken)] = side

@@ -24,7 +24,7 @@ from utils.media.listing import (
     without_suffix,
 )
 
-LABEL_SUFFIXES = (".txt", ".xml", ".json")  # JSON is listed so that LabelMe's files are not taken for no labels
+LABEL_SUFFIXES = (".txt", ".xml", ".json")  # JSON is listed so that LabelMe's files are noticed
 
 _SUFFIXES = {*IMAGE_SUFFIXES, *LABEL_SUFFIXES}
 _VOC_FLAG = re.compile(r"\s(-1|0|1)$")  # VOC's lists for one class end each line with one
@@ -32,10 +32,10 @@ _VOC_FLAG = re.compile(r"\s(-1|0|1)$")  # VOC's lists for one class end each lin
 
 class ImageSet(NamedTuple):
     chosen: list[str]
-    present: list[str]  # with their neighbours that a list leaves out, whose labels are no orphans
+    present: list[str]  # also the images in their folders that a list leaves out, so their labels are not orphans
     beside: list[str]  # the files among them that may hold labels
     folder: str  # holds them all
-    whole: bool  # whether no list chose among them
+    whole: bool  # true where a whole folder was named, not a list
     skipped: Skipped
 
     def by_path(self, key: Callable[[str], str] = str) -> FileIndex:

@@ -19,7 +19,7 @@ class Pairing:
     files: dict[str, str] = field(default_factory=dict)  # each labelled image's label file
     faults: dict[str, str] = field(default_factory=dict)  # for each image whose labels are unclear
     orphans: list[str] = field(default_factory=list)  # label files without an image
-    outranked: int = 0  # label files of images that have a YOLO file in the usual place
+    unread: int = 0  # label files of images that have a YOLO file in the usual place
 
 
 def default_label_folder(image_folder: Path, name: str = "labels") -> Path:
@@ -81,7 +81,7 @@ def pair_by_convention(images: ImageSet) -> Pairing:
             if folder_of(image) in bare and (unused := nearby.find(image)):
                 expected = default_label_folder(Path(folder_of(image))) / f"{Path(image).stem}.txt"
                 pairing.faults[image] = (
-                    f"{unused}: this looks like the labels that were sought at {expected}. "
+                    f"{unused}: this looks like the labels that were expected at {expected}. "
                     f"Move it, or name its folder as 'annotations'. {_AS_BACKGROUND}"
                 )
     return pairing
@@ -105,7 +105,7 @@ def _pair(owners: dict[str, list[str]], usual: set[str] | None) -> Pairing:
                 if rank(other) == rank(file):
                     pairing.faults[image] = f"{image}: its labels could be {other} or {file}. Remove one"
                 pairing.files[image] = min(other, file, key=rank)
-                pairing.outranked += 1
+                pairing.unread += 1
     for image, file in pairing.files.items():
         if file[-5:].lower() == ".json":
             pairing.faults[image] = (
@@ -135,7 +135,7 @@ class _UnusedFiles:
 
 
 def _unused_files(parent: Path, rest: Path) -> Iterator[tuple[str, str]]:
-    """Stems and paths of the label files in `parent/*/rest`, but for folders that have images to go with them."""
+    """Stems and paths of the label files in `parent/*/rest`, except in folders that have their own images."""
     for folder in (subfolder / rest for subfolder in _subfolders(parent)):
         with suppress(OSError):
             if not any(_has_images(other) for other in (folder, _renamed(folder, "labels", "images")) if other):

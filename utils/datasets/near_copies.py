@@ -1,7 +1,8 @@
 """Finding images that show the same picture: resized, re-encoded, brighter, darker, mirrored, turned or shifted."""
 
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from functools import partial
 from typing import NamedTuple
 
 import cv2
@@ -10,6 +11,7 @@ import numpy as np
 from utils.boxes import resize
 from utils.console import progress, warn
 from utils.datasets.split import Split
+from utils.media.background import run_ahead
 from utils.media.listing import name_of
 
 SIDE = 32  # of a thumbnail, in cells
@@ -18,6 +20,7 @@ MAX_SHIFT = 1.0  # cells; an edge that both images have may have moved this far
 _LEAST_CONTRAST = 8  # gray levels; the noise of a blank image is not magnified
 _COARSE_SIDE, _COARSE_DISTANCE, _NEIGHBOURS = 4, 1.0, 6  # of the search for candidates
 _SEARCH_SLACK = 3  # an exact search takes quadratic time; this one is sure to find what lies within a quarter
+_THREADS = 8
 _CHUNK = 1024  # thumbnails that are floats at once
 _ROBOFLOW_MARK = ".rf."  # its augmented versions of a.jpg are named a_jpg.rf.HASH.jpg
 _PIECES = 10  # at least so many are made of a chain that is cut
@@ -35,11 +38,8 @@ def read_thumbnails(split: Split, indices: Sequence[int]) -> np.ndarray:
         gray = cv2.cvtColor(split.read(index, (2 * SIDE, 2 * SIDE)), cv2.COLOR_RGB2GRAY)
         return resize(gray, (SIDE, SIDE), by_area=True)
 
-    pool = ThreadPoolExecutor(8)
-    try:
-        return np.stack(list(progress(pool.map(thumbnail, indices), "Comparing images", total=len(indices))))
-    finally:
-        pool.shutdown(cancel_futures=True)
+    with closing(run_ahead((partial(thumbnail, index) for index in indices), _THREADS, 4 * _THREADS)) as thumbnails:
+        return np.stack(list(progress(thumbnails, "Comparing images", total=len(indices))))
 
 
 def near_copies(first: np.ndarray, second: np.ndarray) -> np.ndarray:

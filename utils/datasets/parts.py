@@ -13,16 +13,16 @@ from utils.datasets.faults import Faults
 from utils.datasets.image_sets import ImageSet, find_images, not_one_image
 from utils.datasets.label_files import default_label_folder, pair_by_convention, pair_with_folder
 from utils.datasets.locations import Locator
-from utils.datasets.regions import Catalogue, ClassNames, Item, Labels
+from utils.datasets.regions import ClassNames, Item, Labels, PartContents
 from utils.datasets.voc import read_voc_labels
 from utils.datasets.yolo import CLASS_LIST, check_class_list, read_yolo_labels
 from utils.errors import UserError
 from utils.media.listing import absolute, common_folder, name_of, without_suffix
 
-OUTRANKED = "label files not read, as their image also has a YOLO file"
+UNREAD = "label files not read, as their image also has a YOLO file"
 
 
-class Cataloguer:
+class PartReader:
     """Lists files and parses COCO JSON. It opens no image and no other label file."""
 
     def __init__(self, description: Description, locator: Locator, single_cls: bool) -> None:
@@ -30,17 +30,17 @@ class Cataloguer:
         self.open_coco = cache(CocoFile)
         self.classes = ClassNames(description.class_names(self.open_coco), single_cls)
 
-    def __call__(self, part: SplitPart, faults: Faults) -> Catalogue:
+    def __call__(self, part: SplitPart, faults: Faults) -> PartContents:
         images = find_images(part, self.locator, faults)
-        catalogue = (self._with_coco if part.coco_file else self._with_files)(part, images, faults)
-        catalogue.skipped = images.skipped
-        return catalogue
+        contents = (self._with_coco if part.coco_file else self._with_files)(part, images, faults)
+        contents.skipped = images.skipped
+        return contents
 
     def paths(self, part: SplitPart) -> tuple[Path | None, ...]:
         """Equal for parts that name the same files in other words."""
         return tuple(self.locator.find(entry) if entry else None for entry in part)
 
-    def _with_coco(self, part: SplitPart, images: ImageSet, faults: Faults) -> Catalogue:
+    def _with_coco(self, part: SplitPart, images: ImageSet, faults: Faults) -> PartContents:
         coco = self.open_coco(self.locator.require(part.coco_file or ""))
         everywhere = images
         for other in self._sharing_annotations(part):  # one file may list the images of all splits
@@ -56,7 +56,7 @@ class Cataloguer:
                 items[matches[0]].append(Item(matches[0], image_id, origin, partial(coco.read, self.classes, image_id)))
             elif matches or everywhere.whole:
                 faults.of_images.append(f"{origin}: {not_one_image(name, sorted(matches), everywhere.folder)}")
-        return Catalogue(
+        return PartContents(
             items=[item for image in images.chosen for item in items.get(image, ())],
             orphans=coco.orphans,
             places=f"images in {images.folder}, labels in {coco.path}",
@@ -75,7 +75,7 @@ class Cataloguer:
                     found = find_images(other, self.locator, Faults())
                 yield found
 
-    def _with_files(self, part: SplitPart, images: ImageSet, faults: Faults) -> Catalogue:
+    def _with_files(self, part: SplitPart, images: ImageSet, faults: Faults) -> PartContents:
         first = Path(images.chosen[0])
         if not part.annotations:
             pairing, folder = pair_by_convention(images), default_label_folder(first.parent)
@@ -85,23 +85,23 @@ class Cataloguer:
             raise UserError(f"{folder}: 'annotations' is a COCO .json file, or a folder of VOC .xml or YOLO .txt files")
 
         faults.of_images += [pairing.faults[image] for image in images.chosen if image in pairing.faults]
-        sound, read = (image for image in images.chosen if image not in pairing.faults), self._read_file
-        items = [Item(image, _id(image), pairing.files.get(image, ""), read) for image in sound]
+        usable, read = (image for image in images.chosen if image not in pairing.faults), self._read_file
+        items = [Item(image, _id(image), pairing.files.get(image, ""), read) for image in usable]
         labels = os.path.dirname(common_folder(item.origin for item in items if item.origin))  # noqa: PTH120
-        catalogue = Catalogue(
+        contents = PartContents(
             items,
             orphans=[],
             places=f"images in {Path(images.folder)}, " + (f"labels in {labels}" if labels else "no label files"),
-            no_labels=f"The labels of {first.name} were sought at {folder / first.stem}.txt and .xml. "
+            no_labels=f"The labels of {first.name} were expected at {folder / first.stem}.txt and .xml. "
             "For another folder or a COCO file, set 'annotations'",
-            notes={OUTRANKED: pairing.outranked},
+            notes={UNREAD: pairing.unread},
         )
         for file in pairing.orphans:
             if name_of(file).lower() != CLASS_LIST:
-                catalogue.orphans.append(file)
+                contents.orphans.append(file)
             elif not self.classes.single_cls:
-                catalogue.warnings += check_class_list(file, self.classes.names)
-        return catalogue
+                contents.warnings += check_class_list(file, self.classes.names)
+        return contents
 
     def _read_file(self, path: str, size: tuple[int, int]) -> Labels:
         if path[-4:].lower() == ".xml":

@@ -19,7 +19,7 @@ from utils.errors import UserError
 from utils.media.images import FIRST_PAGE_ONLY, Header, read_header, read_image, read_pixel_scale
 from utils.media.listing import common_folder
 
-CHUNK = 256  # images between two looks at the clock
+CHUNK = 256  # images that are timed together
 THREADS = 8
 SCALE_SAMPLE = 32  # images from which a pixel scale is taken
 
@@ -79,7 +79,10 @@ def _inspect(item: Item, decode: bool) -> tuple[Header | None, Labels]:
 
 
 def _inspect_all(items: list[Item], decode: bool) -> Iterator[tuple[Header | None, Labels]]:
-    """In order. Threads hide a slow disk, but only fight over the interpreter where the files are in memory."""
+    """In order. Threads are used only while the disk is slow.
+
+    At 4 ms a file they make the scan three or more times faster. With the files in memory, they nearly double its time.
+    """
     inspect, waited_for_disk = partial(_inspect, decode=decode), False
     with ThreadPoolExecutor(THREADS) as pool:
         for start in range(0, len(items), CHUNK):

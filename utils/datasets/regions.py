@@ -36,7 +36,7 @@ class Region(NamedTuple):
 
 
 class Labels(NamedTuple):
-    """One image's."""
+    """The labels of one image."""
 
     regions: Sequence[Region] = ()
     faults: Sequence[str] = ()
@@ -53,7 +53,7 @@ class Item(NamedTuple):
 
 
 @dataclass
-class Catalogue:
+class PartContents:
     """What one part of a split holds, before any image or label file is opened."""
 
     items: list[Item]
@@ -105,7 +105,7 @@ def to_number(value: Any, meaning: str) -> float:
 
 
 def check_stated_size(height: Any, width: Any, size: tuple[int, int]) -> None:
-    """Pixel boxes hold only for the size that they were drawn on. Some tools leave it out, or write 0."""
+    """Pixel boxes are right only for the size that they were drawn on. Some tools leave it out, or write 0."""
     stated = to_number(height or 0, "height"), to_number(width or 0, "width")
     if all(stated) and stated != size:
         cause = "drawn without the EXIF orientation" if stated == size[::-1] else "made for another image or size"

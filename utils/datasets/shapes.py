@@ -40,7 +40,7 @@ def generate_shapes(folder: Path, counts: Mapping[str, int] = COUNTS, *, side: i
 
 
 def _draw_picture(random: np.random.Generator, side: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Bright shapes on a dim, gently shaded ground; their (n,) classes; and their (n, 4) xyxy boxes in pixels."""
+    """Bright shapes on a dark, smooth background; their (n,) classes; and their (n, 4) xyxy boxes in pixels."""
     shades = (random.uniform(30, 85) + random.uniform(-18, 18, (3, 3, 3))).astype(np.uint8)
     image = cv2.resize(shades, (side, side), interpolation=cv2.INTER_CUBIC)
     boxes = _place_boxes(random, side)

@@ -37,7 +37,7 @@ def describe_pixel_scale(pixel_scale: float) -> str:
 
 
 def describe_dataset(dataset: Dataset) -> str:
-    """Counts by class and size, backgrounds, orphans both ways, and images that stand in two splits."""
+    """Counts by class and size, backgrounds, orphans both ways, and images that are in two splits."""
     tables = [f"\nDataset {dataset.description}", _split_table(dataset), _class_table(dataset)]
     splits = dataset.splits.items()
     findings = [

@@ -8,7 +8,7 @@ from utils.files import read_lines
 from utils.wording import counted
 
 MAX_BYTES = 16 << 20  # 400,000 boxes in one image
-MAX_FAULTS = 1000  # in one file, which by then is something other than labels
+MAX_FAULTS = 1000  # in one file; with more, it is not a label file
 LOWEST, HIGHEST = -0.01, 1.01  # what lies between these and [0, 1] is clipped
 CORNER_REACH = 0.5  # an oriented box's corners may lie this far outside the image
 CLASS_LIST = "classes.txt"  # labelImg leaves it among the labels
@@ -17,7 +17,7 @@ WITH_KEYPOINTS = "labels whose keypoints are ignored"
 WITH_CONFIDENCE = "confidences in a sixth column ignored"
 
 _SEPARATOR = re.compile(r"\s*[,;]\s*|\s+")
-_DECIMAL_COMMA = re.compile(r'[\s;"]-?\d+,\d+(?![\d.])')  # 0,5 in a row whose fields something else sets off
+_DECIMAL_COMMA = re.compile(r'[\s;"]-?\d+,\d+(?![\d.])')  # 0,5 in a row that has another separator
 
 
 def read_yolo_labels(classes: ClassNames, path: str, size: tuple[int, int], keypoint_fields: int = 0) -> Labels:

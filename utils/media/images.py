@@ -71,11 +71,6 @@ def read_checksum(file: BinaryIO) -> int:
     return os.fstat(file.fileno()).st_size << 32 | zlib.crc32(file.read(2048))
 
 
-def image_size(path: str | Path) -> tuple[int, int]:
-    """The upright (height, width), from the header alone."""
-    return read_header(path).size
-
-
 def read_image(
     path: str | Path,
     at_least: tuple[int, int] | None = None,
@@ -85,7 +80,7 @@ def read_image(
     """Decode a file by its content, whatever its suffix.
 
     With `at_least`, a JPEG comes at 1/2, 1/4 or 1/8 of its size where that is exact and no smaller. `size` is the
-    result of an earlier `read_header`, which spares reading it again. `pixel_scale` is the value that becomes white
+    result of an earlier `read_header`, so the header is not read again. `pixel_scale` is the value that becomes white
     in an image of more than 8 bits; without it, each such image is scaled by itself.
     """
     with _reporting(path), open(path, "rb") as file:  # noqa: PTH123
@@ -196,7 +191,7 @@ def _upright_size(picture: Image.Image) -> tuple[int, int]:
 
 def _checked(image: np.ndarray, size: tuple[int, int]) -> np.ndarray:
     if image.shape[:2] != tuple(size):
-        raise ValueError("its size is no longer the one that its header gave. Was it replaced during the run?")
+        raise ValueError("its size has changed since its header was read. Was it replaced during the run?")
     return image
 
 
@@ -228,7 +223,7 @@ def _is_cut_short(content: bytes, image: np.ndarray) -> bool:
 
 
 def _lacks_data(body: bytes) -> bool:
-    """Bytes slipped in before the end marker change the pixels only if the decoder was still short of data."""
+    """Bytes inserted before the end marker change the pixels only if the decoder needed more data."""
     pixels = []
     for filler in (b"", b"\x55" * 256):
         picture = JpegImageFile(io.BytesIO(body + filler + _JPEG_END))

@@ -37,13 +37,13 @@ def unique_names(names: Iterable[PurePath]) -> list[PurePath]:
     return unique
 
 
-def unique_stems(names: Sequence[PurePath], filmed: Iterable[PurePath]) -> list[str]:
+def unique_stems(names: Sequence[PurePath], videos: Iterable[PurePath]) -> list[str]:
     """Each of the unique `names` without its suffix, or with it where that tells it apart: 1.jpg beside 1.png.
 
-    The frames of the `filmed` ones are numbered, so clip_7.jpg keeps its suffix too beside clip.mp4.
+    The frames of the `videos` are numbered, so clip_7.jpg keeps its suffix too beside clip.mp4.
     """
     uses = Counter(_key(spelling) for name in names for spelling in (name, name.with_suffix("")))
-    numbered = {_key(spelling) for name in filmed for spelling in (name, name.with_suffix(""))}
+    numbered = {_key(spelling) for name in videos for spelling in (name, name.with_suffix(""))}
 
     def is_ambiguous(stem: str) -> bool:
         return uses[stem] > 1 or (without_number(stem) != stem and without_number(stem) in numbered)

@@ -48,10 +48,10 @@ def find_sources(entries: Sequence[str]) -> list[Source]:
     for location, _ in found:
         source = _describe(location, root)
         sources[_absolute(location) if isinstance(location, Path) else location] = source
-    return _name_apart(list(sources.values()))
+    return _with_unique_names(list(sources.values()))
 
 
-def _name_apart(sources: Sequence[Source]) -> list[Source]:
+def _with_unique_names(sources: Sequence[Source]) -> list[Source]:
     names = unique_names(source.name for source in sources)
     stems = unique_stems(names, [name for name, source in zip(names, sources, strict=True) if source.kind != "image"])
     outputs = unique_names(map(_output_name, sources, names, stems))
@@ -94,7 +94,7 @@ def _matches(entry: str, skipped: Skipped) -> list[Path]:
     folder = next((parent for parent in path.parents if parent.exists()), Path(path.anchor))
     names = glob.glob(str(path.relative_to(folder)), root_dir=folder, recursive=True)  # noqa: PTH207
     runs: set[Path] = set()
-    if "**" in entry:  # it enters no run folder, as the listing of a folder does not
+    if "**" in entry:  # run folders are skipped, as when a folder is listed
         parents = {parent for name in names for parent in (Path(name), *Path(name).parents[:-1]) if parent.name}
         runs = {parent for parent in parents if (folder / parent).is_dir() and is_run_folder(folder / parent)}
         skipped.update("run folder" for run in runs if runs.isdisjoint(run.parents))

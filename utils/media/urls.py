@@ -23,7 +23,7 @@ _PARTS = re.compile(
 
 
 class LiveSourceError(UserError):
-    """What has the name of a file is a live stream."""
+    """The URL has a file's name, but it is a live stream."""
 
 
 def is_url(text: str) -> bool:
@@ -45,7 +45,7 @@ def public_part(url: str) -> str:
 
 
 def file_name(url: str) -> str:
-    """The last part of an HTTP URL's path, where that is a plain name and no list of parameters; otherwise empty."""
+    """The last part of an HTTP URL's path, where that is a plain name, not a list of parameters; otherwise empty."""
     parts = _PARTS.match(url)
     assert parts
     name = PurePosixPath(unquote(parts["path"])).name

@@ -44,8 +44,8 @@ class VideoReader:
         while self._capture.grab():
             self.position += 1
             if (self.position - 1) % self.stride == 0:
-                is_sound, image = self._capture.retrieve()
-                if not is_sound:
+                is_decoded, image = self._capture.retrieve()
+                if not is_decoded:
                     raise UserError(f"{self.source.shown}: frame {self.position} cannot be decoded")
                 return Frame(self.source, cv2.cvtColor(image, cv2.COLOR_BGR2RGB), self.position, self._rate)
         if not self.position:
@@ -101,7 +101,7 @@ class VideoWriter:
             raise UserError(f"{path}: cannot write a video of {width}x{height} at {rate:g} frames a second")
 
     def write(self, picture: np.ndarray, number: int) -> None:
-        """The picture also stands in for frames that a live stream dropped before it."""
+        """The picture also replaces the frames that a live stream dropped before it."""
         image = cv2.cvtColor(resize(picture, self.size), cv2.COLOR_RGB2BGR)
         while self.written <= (number - self._start) // self.stride:
             self._writer.write(image)
