@@ -131,14 +131,15 @@ def test_detect_val_and_the_api_find_in_tiles_what_shrinking_loses(large, tmp_pa
     assert (metrics["precision"], metrics["recall"], metrics["map"]) == pytest.approx((1, 1, 1))
 
 
-def test_tiles_are_batched_and_the_limit_and_thresholds_count_for_the_image(large, tmp_path, monkeypatch, capsys):
+def test_tiles_are_batched_and_each_has_the_limit_and_the_thresholds(large, tmp_path, monkeypatch, capsys):
     batches, candidates = [], NetworkRuntime.candidates
     monkeypatch.setattr(
         NetworkRuntime, "candidates", lambda *given: batches.append(len(given[1])) or candidates(*given)
     )
-    assert len(detected(tmp_path, **large, tile=64, max_det=20)) == 20
-    assert batches == [3 * 3 + 1]
-    assert "1 image had more than 20 detections" in capsys.readouterr().err
+    assert len(detected(tmp_path, **large, tile=64, max_det=20)) == len(CELLS) > 20
+    assert (batches, capsys.readouterr().err) == ([3 * 3 + 1], "")
+    assert len(detected(tmp_path, **large, tile=64, max_det=1)) <= 3 * 3
+    assert "1 image had more than 1 detection in a tile" in capsys.readouterr().err
     (tmp_path / "own.yaml").write_text("red: 0.99\n")
     rows = detected(tmp_path, **large, tile=64, thresholds=tmp_path / "own.yaml")
     assert boxes_and_classes(rows) == [row for row in EXPECTED if row[4] != 0]

@@ -14,7 +14,9 @@ import val
 from tests.detect_support import PHOTOS, predictions, rows_of
 from tests.evaluation_support import describe, read_json, save_detector, validate_in, write_scene
 from utils.datasets.description import read_names
+from utils.detection.api import load
 from utils.errors import UserError
+from utils.evaluation import matching
 from utils.inference.runtime import NetworkRuntime
 from utils.reports.painter import Painter
 
@@ -85,6 +87,40 @@ def test_the_report_is_what_detect_py_delivers(photos, yolov5n, tmp_path, capsys
         header, *rows = csv.reader(file)
     assert header[1:] == [row[0] for row in rows] == [*NAMES, "background"]
     assert np.array([row[1:] for row in rows], int).tolist() == expected.tolist()
+
+
+@pytest.mark.parametrize(
+    ("nms", "expected"),
+    [("iou", [(12, 0.98)]), ("vote", [(12 + 8 * 0.63 / (0.98 + 0.63), 0.98)]), ("soft", [(12, 0.98), (20, 0.63 / 3)])],
+)
+def test_each_interface_votes_and_softens(tmp_path, nms, expected):
+    """Left sides and confidences, from two boxes of 40 pixels that lie 8 apart, and so have an IoU of 2/3."""
+    write_scene(tmp_path, "val/a", [(0, 3, 3), (0, 4, 3, 200)])
+    weights, image = save_detector(tmp_path / "a.pt", side=40), tmp_path / "images/val/a.png"
+    options = {"weights": weights, "imgsz": 64, "nms": nms, "conf_thres": 0.1, "save_json": True}
+    validate_in(tmp_path / "val", data=describe(tmp_path), **options)
+    model = load(weights)
+    model.nms, model.conf = nms, 0.1
+    for found in (
+        [(one["bbox"][0], one["score"]) for one in read_json(tmp_path / "val/a_predictions.json")],
+        rows_of(predictions(detect.run(source=image, project=tmp_path, **options))[0])[:, [0, 4]],
+        model(image, 64).xyxy[0][:, [0, 4]].numpy(),
+    ):
+        assert np.array(found) == pytest.approx(np.array(expected), abs=0.03)
+
+
+@pytest.mark.parametrize(("images", "objects", "classes"), [(12, 100, 1), (12, 100, 3), (40, 30, 1)])
+def test_scoring_takes_a_portion_at_a_time_whatever_the_classes(tmp_path, monkeypatch, images, objects, classes):
+    for number in range(images):
+        cells = [(i % classes, 2 * (i // 10), 2 * (i % 10), 175 + (7 * i + number) % 80) for i in range(objects)]
+        write_scene(tmp_path, f"val/{number}", cells[3:], labels=cells[:-3], side=168)
+    options = {"data": describe(tmp_path), "weights": save_detector(tmp_path / "a.pt"), "imgsz": 168}
+    at_once, sizes, evaluator = validate_in(tmp_path / "whole", **options), [], matching._evaluator
+    monkeypatch.setattr(matching, "PORTION", 400)
+    monkeypatch.setattr(matching, "_evaluator", lambda *given: sizes.append(len(given[1])) or evaluator(*given))
+    assert validate_in(tmp_path / "portions", **options) == at_once
+    assert 0.5 < at_once["map"] < 1
+    assert max(sizes) < 400 < images * objects
 
 
 def test_map_only_has_the_same_map_and_advises_no_threshold(photos, yolov5n, tmp_path):

@@ -17,7 +17,7 @@ from utils.boxes import Letterbox, box_scale, crops, resize, xyxy2xywh
 from utils.console import progress, say, warn
 from utils.datasets.split import Split
 from utils.evaluation.reader import ImageReader
-from utils.evaluation.scoring import COCO_LIMIT, Metrics, counting_limit, most_objects, raised_limit, score
+from utils.evaluation.scoring import COCO_LIMIT, HEADROOM, Metrics, counting_limit, most_objects, raised_limit, score
 from utils.inference.classes import ClassMap
 from utils.inference.nms import NmsSettings
 from utils.inference.predictor import Predictor
@@ -91,8 +91,6 @@ class Validator:
         self.split, self.names, self.imgsz, self.batch_size, self.shard = split, names, imgsz, batch_size, shard
         self.reader = reader or ImageReader(split, workers, keep_images)
         self.classes, self.fixed_limit, self.tile = classes, fixed_limit, tile
-        if tile and not fixed_limit:  # the usual limit is made for one view
-            settings = replace(settings, max_det=DETECT_NMS.max_det)
         self.settings = replace(settings, max_det=_detection_limit(split, settings.max_det, fixed_limit))
         self.counting_limit = counting_limit(split)
         if self.counting_limit > COCO_LIMIT:
@@ -121,7 +119,8 @@ class Validator:
         predictor = Predictor(runtime, settings, [self.imgsz], classes=self.classes, tile=self.tile)
         found = self._predict(predictor, self._read_as_detect(predictor), None, "Detecting")
         delivered = [found.detections[index] for index in range(len(self.split))]
-        metrics = self._score(delivered, settings.max_det, settings.conf, validation.metrics)
+        limit = max(settings.max_det, HEADROOM * most_objects(self.split))  # with tiles, an image can have more
+        metrics = self._score(delivered, limit, settings.conf, validation.metrics)
         return replace(validation, metrics=metrics, delivered=delivered, detect_flags=_flags(predictor))
 
     @property

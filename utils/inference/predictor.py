@@ -43,6 +43,7 @@ class Predictor:
 
     With `classes`, the detections and the `settings` have a dataset's class numbers in place of the model's. With
     `tile`, an image is also seen in tiles whose long side has that many of its pixels, each fitted within `imgsz`.
+    `max_det` then counts for each tile.
     """
 
     def __init__(
@@ -110,14 +111,14 @@ class Predictor:
 
     def finish(self, found: Sequence[np.ndarray], windows: np.ndarray) -> np.ndarray:
         """An image's detections, from what `predict` has found in each of its `windows`."""
-        start, settings = time.perf_counter(), self.settings
-        rows = merge_views(found, windows, settings.iou, settings.agnostic)
+        start, settings, limit = time.perf_counter(), self.settings, self.settings.max_det
+        self._capped += any((rows[limit:, 4] > settings.lowest_conf).any() for rows in found)
+        rows = merge_views([rows[:limit] for rows in found], windows, settings.iou, settings.agnostic)
         if self.tile:
             tensor = torch.from_numpy(rows)
             rows = tensor[tensor[:, 4] > settings.thresholds(tensor)].numpy()
-        self._capped += len(rows) > settings.max_det
         self.seconds.nms += time.perf_counter() - start
-        return rows[: settings.max_det]
+        return rows
 
     def predict(self, canvases: np.ndarray, letterboxes: Sequence[Letterbox]) -> Iterator[Prediction]:
         """Run (b, h, w, 3) canvases, in as many parts as it takes. A part that does not fit the GPU is halved."""
@@ -148,7 +149,8 @@ class Predictor:
         """Count the images that had more detections than `max_det`, which the caller's `option` sets."""
         if self._capped:
             images, limit = counted(self._capped, "image"), counted(self.settings.max_det, "detection")
-            warn(f"{images} had more than {limit}, and the rest were dropped. Raise {option} to keep them")
+            where = " in a tile" if self.tile else ""
+            warn(f"{images} had more than {limit}{where}, and the rest were dropped. Raise {option} to keep them")
 
     def _run(self, canvases: np.ndarray) -> tuple[list[np.ndarray], Sequence[Level]]:
         count = len(canvases)

@@ -32,7 +32,7 @@ class DetectOptions(Options):
     nms: NmsKind = "iou"
     """diou spares boxes whose centres lie apart; vote averages close boxes; soft lowers an overlapped box's score"""
     max_det: PositiveInt = 1000
-    """The most detections in an image"""
+    """The most detections in an image, or in each of its tiles"""
     classes: Annotated[list[NonNegativeInt], OneOrMore] | None = None
     """Keep only these class numbers, as in --classes 0 2 3"""
     agnostic_nms: bool = False

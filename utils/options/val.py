@@ -30,7 +30,7 @@ class ValOptions(Options):
     nms: NmsKind = "iou"
     """diou spares boxes whose centres lie apart; vote averages close boxes; soft lowers an overlapped box's score"""
     max_det: PositiveInt | None = None
-    """The most detections in an image; by default 300, or 1000 with tiles, and more where an image has more labels"""
+    """The most detections in an image or a tile; by default 300, or more where an image has more labels"""
     min_precision: Annotated[float, Field(gt=0, le=1)] | None = None
     """Advise each class's threshold for this precision, instead of for its best F1"""
     task: Literal["train", "val", "test", "speed", "study"] = "val"
