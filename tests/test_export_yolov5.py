@@ -3,17 +3,23 @@
 import os
 import subprocess
 import textwrap
+from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
 from torch import Tensor, nn
 
 import export
+from benchmarks import sides
+from benchmarks.workspace import copy_dataset
 from models import catalog
 from tests.model_support import around, lively_model, pictures, saved, two_levels
 from utils.checkpoints.loading import build_model, load_checkpoint
 from utils.checkpoints.unpickling import Inert, read_saved
+from utils.datasets.shapes import NAMES, generate_shapes
 from utils.errors import UserError
+from utils.inference.exported import load_exported
 
 WIDTHS = ["Focus", "DWConv", "BottleneckCSP", "C3TR", "C3SPP", "C3Ghost", "CrossConv", "MixConv2d", "SPP", "GhostConv"]
 EVERY_BLOCK = [
@@ -98,16 +104,47 @@ def test_no_export_replaces_weights_that_were_given(tmp_path):
         export.run(weights=weights, include="yolov5")
 
 
-@pytest.mark.skipif("YOLOV5_IOU_TEST_PEER" not in os.environ, reason="needs the Python of an environment with yolov5")
-def test_yolov5_gives_our_boxes(tmp_path):
+@pytest.fixture
+def peer(tmp_path):
+    """Runs a module of the package `yolov5` in its own environment, without a network."""
+    if "YOLOV5_IOU_TEST_PEER" not in os.environ:
+        pytest.skip("needs the Python of an environment with yolov5")
+    python = Path(os.environ["YOLOV5_IOU_TEST_PEER"])
+    environment = sides.peer(python, SimpleNamespace(folder=tmp_path)).environment | {"PYTHONPATH": ""}
+
+    def run(*arguments):
+        line = [*sides.WITHOUT_NETWORK, python, *map(str, arguments)]
+        subprocess.run(line, cwd=tmp_path, env=environment, check=True)
+
+    return run
+
+
+def test_yolov5_fuses_every_block_and_gives_our_boxes(peer, tmp_path):
     model = lively_model(around(*EVERY_BLOCK)).requires_grad_(False)
     torch.save(pictures(), tmp_path / "images.pt")
     script = """
         import sys, torch
-        from yolov5.models.experimental import attempt_load
-        torch.save(attempt_load(sys.argv[1], fuse=True)(torch.load("images.pt"))[0].detach(), "boxes.pt")
+        from yolov5.models import common, experimental
+        # As in a clone. The package would import this module twice, and then fuse nothing, in stock weights too.
+        sys.modules["models.common"] = common
+        model = experimental.attempt_load(sys.argv[1], fuse=True)
+        assert not hasattr(model.model[0], "bn")
+        torch.save(model(torch.load("images.pt"))[0].detach(), "boxes.pt")
     """
-    offline = {"YOLOv5_AUTOINSTALL": "false", "YOLO_OFFLINE": "true", "TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD": "1"}
-    line = [os.environ["YOLOV5_IOU_TEST_PEER"], "-c", textwrap.dedent(script), exported(model, tmp_path)]
-    subprocess.run(line, cwd=tmp_path, env=os.environ | offline | {"PYTHONPATH": ""}, check=True)
+    peer("-c", textwrap.dedent(script), exported(model, tmp_path))
     torch.testing.assert_close(torch.load(tmp_path / "boxes.pt"), model(pictures())[0], rtol=1e-3, atol=1e-3)
+
+
+def test_yolov5_exports_it_to_onnx_and_trains_from_it(peer, tmp_path):
+    model = lively_model(two_levels(), list(NAMES)).requires_grad_(False)
+    file = exported(model, tmp_path)
+    peer("-m", "yolov5.export", "--weights", file, "--include", "onnx", "--imgsz", 64)
+    found = load_exported(file.with_suffix(".onnx"), torch.device("cpu"))(pictures(1))
+    torch.testing.assert_close(found, model(pictures(1))[0], rtol=1e-3, atol=1e-3)
+
+    data = copy_dataset(generate_shapes(tmp_path / "shapes", {"train": 4, "val": 4}, side=64), tmp_path / "copy")
+    flags = "--imgsz 64 --epochs 1 --batch-size 4 --workers 0 --noplots --noautoanchor --project . --name run"
+    peer("-m", "yolov5.train", "--weights", file, "--data", data, *flags.split())
+    trained = build_model(load_checkpoint(tmp_path / "run/weights/last.pt")).state_dict()
+    kernels = {key: tensor for key, tensor in model.state_dict().items() if tensor.ndim == 4}
+    torch.testing.assert_close({key: trained[key] for key in kernels}, kernels, rtol=0, atol=0.01)  # one small step
