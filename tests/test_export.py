@@ -4,6 +4,7 @@ import ast
 import csv
 import json
 import os
+import shutil
 import subprocess
 import sys
 import textwrap
@@ -20,7 +21,9 @@ import detect
 import export
 import val
 from models.routing import Concat
-from tests.model_support import around, lively_model, pictures, saved, two_levels
+from tests.detect_support import predictions
+from tests.evaluation_support import describe, validate_in, write_scene
+from tests.model_support import REFERENCE, around, lively_model, pictures, saved, two_levels
 from tests.support import ROOT
 from utils.datasets.shapes import generate_shapes
 from utils.errors import UserError
@@ -332,6 +335,19 @@ def test_val_scores_static_exports_alike_with_and_without_dnn(static, dataset, t
     scores += [score([static / "best.onnx", static / "best.torchscript"], dataset, tmp_path, dnn=True)]
     assert scores == pytest.approx([scores[0]] * 4, abs=1e-3)
     assert scores[0] > 0.5
+
+
+@pytest.mark.parametrize("name", FILES.values())
+def test_exports_of_the_first_release_still_run(tmp_path, name):
+    """That release made them from `save_detector`'s network, for 64 pixels."""
+    shutil.unpack_archive(REFERENCE / "format-1-exports.zip", tmp_path)
+    write_scene(tmp_path, "val/a", [(0, 1, 1), (1, 4, 2), (2, 2, 5)])
+    assert validate_in(tmp_path / "val", data=describe(tmp_path), weights=tmp_path / name)["map"] == pytest.approx(1)
+    folder = detect.run(weights=tmp_path / name, source=tmp_path / "images/val", project=tmp_path, save_json=True)
+    found = sorted(
+        (one["name"], round(one["xmin"]), round(one["ymax"])) for one in predictions(folder)[0]["detections"]
+    )
+    assert found == [("blue", 20, 52), ("green", 36, 28), ("red", 12, 20)]
 
 
 def test_dnn_refuses_a_dynamic_file(dynamic):
