@@ -183,6 +183,7 @@ def test_a_designs_files_are_found_beside_it(tmp_path):
         (f"combine: every\n{CHANGES}", "'alone', 'cumulative' or 'all'"),
         ("changes: {A: eiou}", "'A' needs keys and values"),
         ("changes: {baseline: {box: 1}}", "'baseline' is no change"),
+        ("changes: {A + B: {box: 1}}", "a name without"),
         ("changes: {A: {1: 2}}", "unknown key '1'"),
         ("changes: {A: {iou_type: ciou}}", "baseline and A are the same arm"),
         ("changes: {A: {edits: [{before: Nothing, module: SE}]}}", "design.yaml: A: .*no such row"),

@@ -171,7 +171,8 @@ class TestATimeBudget:
 
     def test_earlier_seeds_all_count_and_later_intervals_stay_wide(self, mini, made):
         fixed = self.study(mini, seeds=25)
-        timed = self.study(mini, minutes=0)
+        assert self.study(mini, minutes=0).primary.low[1] == fixed.primary.low[1]
+        timed = self.study(mini, minutes=1000)
         assert len(made) == 75
         assert [arm.runs for arm in timed.arms] == [25] * 3
         assert timed.primary.low[1] < fixed.primary.low[1]

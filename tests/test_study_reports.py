@@ -53,7 +53,7 @@ def folder(findings, tmp_path_factory):
 
 def test_the_page_leads_with_the_verdict_and_ends_with_the_command(folder):
     texts = [text for text in Page(folder / "report.html").texts if text]
-    verdict = f"focal_eiou is better than ciou. Runs of {AWKWARD} diverged."
+    verdict = f"Runs of {AWKWARD} diverged."
     order = ["Use focal_eiou. No other arm is better.", verdict, "Mind <i>this</i>.", "The arms"]
     order += ["Learning curves", "AP against IoU threshold", "Differences by class"]
     assert sorted(order, key=texts.index) == order

@@ -144,10 +144,18 @@ def test_a_factorial_design_finds_an_effect_that_no_single_arm_shows():
     assert ticks[:, decision.choice].tolist() == [True, False, False, False]
 
 
+def test_where_changes_add_up_the_cost_is_what_the_other_ticks_could_gain():
+    findings = made_up_findings({"baseline": 0.5 + NOISE, "A": 0.53 - NOISE, "B": 0.5 - NOISE, "A + B": 0.53 + NOISE})
+    assert findings.choice.label == "A"
+    # B's effect is 0, with a standard error of 0.0456 points. A t table has 2.87 for 6.6 degrees at 97.5%.
+    assert findings.reasons[-1].endswith("If their effects simply add up, this choice costs at most 0.14 points.")
+
+
 def test_changes_that_undo_each_other_are_noted():
     scores = {"baseline": 0.5 + NOISE, "A": 0.53 - NOISE, "B": 0.52 + NOISE, "A + B": 0.51 - NOISE}
     findings = made_up_findings(scores)
     assert findings.context.notes[0].startswith("A and B interact: together they give -4.00 [")
+    assert "add up" not in " ".join(findings.reasons)
     assert findings.choice.label == "A"
 
 

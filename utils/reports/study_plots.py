@@ -86,7 +86,8 @@ def latency_plot(findings: Findings) -> Figure:
         if not findings.arms[arm].diverged_runs:
             reach = means[arm] + np.array([-1, 1]) * spreads[arm]
             axes.plot(times[[arm, arm]], reach, color=colour, alpha=0.35, linewidth=1.5)
-        handles += axes.plot(times[arm], means[arm], marker, color=colour, markersize=7, mec="white", zorder=3)
+        size = 7 if arm else 10  # the baseline shows behind an equal arm
+        handles += axes.plot(times[arm], means[arm], marker, color=colour, markersize=size, mec="white", zorder=3)
     if (choice := findings.decision.choice) is not None:
         axes.plot(times[choice], means[choice], "o", markersize=15, mfc="none", mec=INK, zorder=4)
     shown = [0, *findings.scale_setters]

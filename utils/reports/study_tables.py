@@ -17,6 +17,8 @@ from utils.study.scores import METRIC_TITLES, VERDICT_METRIC
 TICK = "✓"
 
 _PAPER_METRICS = {"precision": "P", "recall": "R", "map50": "mAP50"}
+_LATEX_SETTINGS = r"""\centering\footnotesize\setlength{\tabcolsep}{4pt}
+\providecommand{\checkmark}{$\surd$}\providecommand{\resizebox}[3]{#3}"""
 _GREEK = "αβγδεζηθικλμνξπρστυφχψωΓΔΘΛΞΠΣΦΨΩ"  # which pdflatex has in formulas only
 
 
@@ -106,14 +108,14 @@ def markdown_summary(findings: Findings) -> str:
 
 
 def latex_summary(findings: Findings) -> str:
-    lines = [r"% Needs \usepackage{booktabs}", *(f"% Note: {_latex(note)}" for note in findings.context.notes)]
+    lines = [r"% Needs \usepackage{booktabs}. With graphicx, wide tables shrink to fit; amssymb has a finer tick."]
+    lines += [f"% Note: {_latex(note)}" for note in findings.context.notes]
     for caption, rows in _all_tables(findings):
         tabular = format_table(rows, _latex, "latex_raw")  # tabulate's own escapes miss [, * and |
         for rule in r"\toprule", r"\midrule", r"\bottomrule":
             tabular = tabular.replace(r"\hline", rule, 1)
-        lines += ["", r"\begin{table*}", r"\centering\scriptsize\setlength{\tabcolsep}{3pt}"]
-        lines += [r"\providecommand{\checkmark}{$\surd$}"] if TICK in str(rows) else []  # amssymb's is finer
-        lines += [rf"\caption{{{_latex(caption)}}}", tabular, r"\end{table*}"]
+        lines += ["", r"\begin{table*}", _LATEX_SETTINGS, rf"\caption{{{_latex(caption)}}}"]
+        lines += [r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%", tabular + "}", r"\end{table*}"]
     return "\n".join(lines) + "\n"
 
 

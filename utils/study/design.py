@@ -83,6 +83,8 @@ def _from_file(path: Path) -> Design:
     for name, values in file.changes.items():
         if not isinstance(values, dict) or not values:
             raise UserError(f"{path}: the change '{name}' needs keys and values, as in EIoU: {{iou_type: eiou}}")
+        if not name.strip() or " + " in name:
+            raise UserError(f"{path}: a change needs a name without ' + ', which joins the changes of an arm")
         if name == BASELINE:
             raise UserError(f"{path}: '{BASELINE}' is no change. Put it beside 'changes', and not under it")
     names = list(file.changes)

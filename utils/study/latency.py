@@ -7,7 +7,7 @@ from time import perf_counter
 
 import numpy as np
 import torch
-from pydantic import BaseModel
+from pydantic import BaseModel, PositiveFloat
 
 from utils.console import progress
 from utils.inference.runtime import NetworkRuntime
@@ -22,7 +22,7 @@ class Latencies(BaseModel):
     """Figures of one sitting. Those of two cannot be compared, so a new network has all measured again."""
 
     device: str
-    seconds: dict[str, float]  # by the network's identity
+    seconds: dict[str, PositiveFloat]  # by the network's identity
 
 
 def measure_latencies(networks: Sequence[Network], device: torch.device) -> Latencies:

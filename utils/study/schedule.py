@@ -68,7 +68,7 @@ def make_runs(schedule: Schedule, executor: Executor, tracker: Tracker, deadline
             while executor.has_room() and (run := next(waiting, None)):
                 executor.submit(run)
                 running.add(run)
-            for run in executor.wait(tick):
+            for run in executor.wait(tick) if running else ():
                 running.remove(run)
                 if run.is_finished:
                     tracker.on_finish(run)

@@ -49,6 +49,7 @@ def reasons(decision: Decision, rules: Rules, context: Context) -> list[str]:
     if diverged := [label for label, failed in zip(labels, decision.sampling.diverged, strict=True) if failed]:
         sentences.append(f"Runs of {join_words(diverged)} diverged.")
     if decision.choice is not None:
+        sentences += _additive_cost(decision, decision.choice, rules)
         sentences += _latency_sentences(decision, decision.choice, rules, context)
         if not decision.is_final:
             sentences.append(_way_on(rules))
@@ -58,16 +59,10 @@ def reasons(decision: Decision, rules: Rules, context: Context) -> list[str]:
 def notes(decision: Decision, rules: Rules, context: Context) -> list[str]:
     if decision.scores.mean.max() < BARELY_TRAINED:
         return [f"No arm reaches {amount(BARELY_TRAINED)}: the models have learned too little to compare."]
-    if not rules.is_factorial:
-        return []
-    assert rules.ticks is not None
-    pairs = interaction_weights(rules.ticks)
-    found = estimate(decision.scores.values, np.array(list(pairs.values())), decision.sampling, ERROR_RATE / len(pairs))
     return [
-        f"{context.changes[first]} and {context.changes[second]} interact: together they give "
-        f"{with_interval(found, row)} points beyond the sum of what each gives alone."
-        for row, (first, second) in enumerate(pairs)
-        if found.low[row] > 0 or found.high[row] < 0
+        f"{context.changes[first]} and {context.changes[second]} interact: together they give {figures} points "
+        "beyond the sum of what each gives alone."
+        for (first, second), figures in _interactions(decision, rules).items()
     ]
 
 
@@ -88,6 +83,24 @@ def _grouped(names: Sequence[str], outcomes: Sequence[Outcome], verbs: dict[Outc
     """A sentence for each outcome that occurs. `verbs` are for one name and for several."""
     groups = {kind: [name for name, own in zip(names, outcomes, strict=True) if own is kind] for kind in verbs}
     return [f"{join_words(group)} {verbs[kind][len(group) > 1]}." for kind, group in groups.items() if group]
+
+
+def _interactions(decision: Decision, rules: Rules) -> dict[tuple[int, int], str]:
+    """The pairs of changes whose interval excludes 0, with its figures."""
+    if rules.ticks is None or not rules.is_factorial:
+        return {}
+    pairs = interaction_weights(rules.ticks)
+    found = estimate(decision.scores.values, np.array(list(pairs.values())), decision.sampling, ERROR_RATE / len(pairs))
+    return {pair: with_interval(found, row) for row, pair in enumerate(pairs) if found.low[row] * found.high[row] > 0}
+
+
+def _additive_cost(decision: Decision, choice: int, rules: Rules) -> Iterator[str]:
+    """Each arm has few runs, and each effect rests on all. So this bound is far tighter, for one assumption more."""
+    if rules.ticks is not None and rules.is_factorial and not _interactions(decision, rules):
+        cost = np.where(rules.ticks[:, choice], -decision.effects.low, decision.effects.high).clip(0).sum()
+        if cost < decision.costs[choice]:
+            bound = f"costs at most {_rounded_up(cost)}" if cost else "is the best"
+            yield f"No two changes are shown to interact. If their effects simply add up, this choice {bound}."
 
 
 def _latency_sentences(decision: Decision, choice: int, rules: Rules, context: Context) -> Iterator[str]:

@@ -77,6 +77,8 @@ def compare(options: CompareOptions) -> StudyResult:
 
     with claim(folder):
         places = enter_arms(folder, record, conditions, arms, networks)
+        if options.folds and len(record.folds) != len(data.dataset.splits["train"]):
+            raise UserError(f"The folds that {folder} records are damaged. Restore its study.json")
         _settle_stopping(record, options, places)
         save_record(folder, record)
         rules = Rules(options.margin / 100, options.folds or 0, record.is_sequential, design.combined_ticks)
@@ -121,7 +123,7 @@ def _settle_stopping(record: StudyRecord, options: CompareOptions, arms: Sequenc
     """The seeds that a call without --minutes has made are all used, although fewer of them may have decided."""
     if options.minutes is None:
         record.first_look = None
-    elif not record.first_look:
+    elif options.minutes and not record.first_look:
         made = [count for arm in arms if (count := len(list(arm.path.glob("seed*.json"))))]
         record.is_sequential, record.first_look = True, max(min(made, default=0), FIRST_LOOK)
 
@@ -144,7 +146,7 @@ def _train(
     deadline: float | None,
 ) -> None:
     pending, total = list(schedule.pending()), len(schedule.arms) * schedule.race.most_rounds
-    if deadline:
+    if deadline:  # the runs of dropped arms do not count
         total = len(pending) + sum(map(len, schedule.scores))
     try:
         with (
