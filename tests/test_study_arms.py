@@ -162,6 +162,7 @@ def test_a_design_combines_its_changes(tmp_path, combine, labels):
 def test_the_bundled_design_adds_up_its_edits():
     arms = resolved(design="ablation.yaml", cfg="yolov5n.yaml", weights="")
     assert len(arms) == 16
+    assert arm_descriptions(arms)[1] == "CIoU (obj_target base); edits yolov5s-coordatt.yaml (baseline none)"
     for arm in arms:
         blocks = {row[2] for part in ("backbone", "head") for row in arm.edited[part]} if arm.edited else set()
         assert ("CoordAtt" in blocks, "WeightedConcat" in blocks) == ("CA" in arm.label, "BiFPN" in arm.label)

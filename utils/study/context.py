@@ -150,14 +150,14 @@ def _other_changes(baseline: Arm, arm: Arm) -> list[str]:
     keys = changed_keys(baseline.settings, arm.settings)
     if "recipe" in keys:  # which reads keys of its own
         keys = [key for key in keys if not any(key in own for own in RECIPE_KEYS.values())]
-    return [f"{key} {_shown(arm, key)} (baseline {_shown(baseline, key)})" for key in keys if key != LOSS]
+    shown = {key: (_shown(arm, key), _shown(baseline, key)) for key in [*keys, "edits"] if key != LOSS}
+    return [f"{key} {own} (baseline {other})" for key, (own, other) in shown.items() if own != other]
 
 
 def _shown(arm: Arm, key: str) -> object:
     """Where the settings have a digest, or nothing, this gives what the user wrote."""
-    if key == "--cfg":
-        edits = [str(edit) for edit in arm.request.values.get("edits", [])]
-        return " + ".join([arm.options.cfg or "as in the weights", *edits])
+    if key == "edits":
+        return " + ".join(map(str, arm.request.values.get("edits", []))) or "none"
     if key.startswith("--"):
         value = getattr(arm.options, key.removeprefix("--").replace("-", "_"))
         return "none" if value == "" else "default" if value is None else value
