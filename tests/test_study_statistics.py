@@ -168,6 +168,17 @@ def test_a_race_drops_the_poor_arm_and_stops_once_it_has_decided():
     assert decision.sampling.counts[3] < decision.sampling.counts[0] == decision.sampling.counts[1] < 20
 
 
+def test_a_harmful_arm_is_not_dropped_before_its_verdict():
+    studies = np.random.default_rng(0).normal([[0.5], [0.5], [0.45]], 0.012, (20, 3, 40))
+    assert {raced(values, margin=0.03).outcomes[2] for values in studies} == {Outcome.WORSE}
+
+
+def test_where_the_baseline_is_beaten_an_arm_like_it_needs_no_verdict():
+    findings = made_up_findings({"a": 0.5 + 10 * NOISE, "b": 0.5 - 10 * NOISE, "c": 0.7 + np.roll(NOISE, 1)})
+    assert findings.reasons == ["c is better than a.", "b is out, as another arm is better."]
+    assert findings.decision.is_final
+
+
 def test_seeds_needed_is_near_the_textbook_figure():
     # A paired t test of half a standard deviation needs 34 pairs for 80% power. The pilot's doubt adds a few.
     differences = stats.zscore(np.arange(20), ddof=1) + 0.5

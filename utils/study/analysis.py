@@ -119,7 +119,7 @@ def _arm_verdict(arm: int, facts: ArmFacts, decision: Decision, rules: Rules, di
         remark = verdict.divergence_remark(int(diverged.sum()), runs)
     elif runs < counts.max():
         remark = verdict.drop_remark(runs)
-    elif outcome is Outcome.UNDECIDED and not rules.folds and not rules.is_factorial:
+    elif outcome is Outcome.UNDECIDED and decision.needs_runs[arm] and not (rules.folds or rules.is_factorial):
         needed = seeds_needed(decision.scores, arm, decision.sampling, rules.margin)
         remark = verdict.seeds_remark(needed)
     return ArmVerdict(

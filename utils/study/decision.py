@@ -43,6 +43,7 @@ class Decision:
     effects: Estimate  # of the changes in the rules' ticks
     effect_outcomes: list[Outcome]
     is_out: np.ndarray  # (arms,) diverged, dropped, or shown to be worse than another arm
+    needs_runs: np.ndarray  # (arms,) whether it takes part in the next round, unless the decision is final
     costs: np.ndarray  # (arms,) the most by which each could trail the best arm; NaN where that is unknown
     choice: int | None  # None where the runs support no choice
     is_final: bool  # whether more seeds could change nothing that matters
@@ -65,13 +66,13 @@ def decide(values: np.ndarray, diverged: np.ndarray, rules: Rules) -> Decision:
     outcomes = [Outcome.DIVERGED if failed else one for one, failed in zip(outcomes, sampling.diverged, strict=True)]
     outcomes[0] = Outcome.BASELINE
     verdicts = sampling, scores, outcomes, effects, effect_outcomes
-    is_out = sampling.diverged | (sampling.counts < sampling.counts.max())
-    if is_out.all() or not has_learned:
-        return Decision(*verdicts, is_out, np.full(len(values), np.nan), None, is_final=True)
+    is_running = ~sampling.diverged & (sampling.counts == sampling.counts.max())
+    if not is_running.any() or not has_learned:
+        return Decision(*verdicts, ~is_running, is_running, np.full(len(values), np.nan), None, is_final=True)
 
-    leader = int(np.where(is_out, -np.inf, scores.mean).argmax())
+    leader = int(np.where(is_running, scores.mean, -np.inf).argmax())
     lead = _greatest_leads(values, sampling)
-    is_out |= (lead < 0).any(1) & (np.arange(len(values)) != leader)
+    is_out = ~is_running | ((lead < 0).any(1) & (np.arange(len(values)) != leader))
     costs = lead[~is_out].max(0)
     is_safe = costs <= rules.margin
 
@@ -79,14 +80,16 @@ def decide(values: np.ndarray, diverged: np.ndarray, rules: Rules) -> Decision:
     if rules.is_factorial:
         assert rules.ticks is not None
         choice = rules.ticks.T.tolist().index([outcome is Outcome.BETTER for outcome in effect_outcomes])
-        is_open = Outcome.UNDECIDED in effect_outcomes
+        needs_runs, is_open = is_running, Outcome.UNDECIDED in effect_outcomes
     else:
-        choice = 0
-        is_open = any(outcome is Outcome.UNDECIDED for outcome, out in zip(outcomes, is_out, strict=True) if not out)
+        # An arm that is out still gets its verdict, unless the baseline is out too. All verdicts need the baseline.
+        is_undecided = np.array([outcome is Outcome.UNDECIDED for outcome in outcomes])
+        needs_runs = is_running & (~is_out | (is_undecided & ~is_out[0]) | (np.arange(len(values)) == 0))
+        choice, is_open = 0, bool((is_undecided & needs_runs).any())
     if is_out[choice] or (is_safe[leader] and not is_safe[choice]) or (choice == 0 and Outcome.BETTER in outcomes):
         choice = leader
     is_final = bool(is_safe[choice] and not is_open)
-    return Decision(*verdicts, is_out, costs, None if np.isnan(costs[choice]) else choice, is_final)
+    return Decision(*verdicts, is_out, needs_runs, costs, None if np.isnan(costs[choice]) else choice, is_final)
 
 
 def judge(low: float, high: float, margin: float) -> Outcome:
@@ -122,9 +125,7 @@ class Race:
             self.needed = np.zeros_like(self.needed)
         elif self._first_look and self.rounds >= self._first_look:
             decision = self.decision
-            is_dropped = decision.sampling.diverged if self.rules.is_factorial else decision.is_out.copy()
-            is_dropped[0] = decision.sampling.diverged[0]  # every verdict is measured from the baseline
-            self.needed = self.needed & ~is_dropped & (not decision.is_final)
+            self.needed = decision.needs_runs & (not decision.is_final)
 
 
 def _greatest_leads(values: np.ndarray, sampling: Sampling) -> np.ndarray:

@@ -49,6 +49,9 @@ class ArmFolder:
     digests: dict[str, str]  # of the files that each run reads anew
     probe: Probe
 
+    def count_finished(self) -> int:
+        return len(list(self.path.glob("seed*.json")))
+
 
 @dataclass(frozen=True)
 class StudyRun:

@@ -14,6 +14,8 @@ from utils.wording import counted, join_words
 
 _NOTABLE_TIME = 0.1  # a smaller change of latency may be noise
 
+_Verbs = dict[Outcome | None, tuple[str, str]]  # for one name, and for several
+
 
 def headline(decision: Decision, context: Context) -> str:
     if decision.choice is None:
@@ -28,6 +30,7 @@ def headline(decision: Decision, context: Context) -> str:
 def reasons(decision: Decision, rules: Rules, context: Context) -> list[str]:
     labels = [arm.label for arm in context.arms]
     within = f"to within {amount(rules.margin)}"
+    verbs: _Verbs
     if rules.is_factorial:
         verbs = {
             Outcome.BETTER: ("helps", "help"),
@@ -45,7 +48,12 @@ def reasons(decision: Decision, rules: Rules, context: Context) -> list[str]:
             Outcome.UNDECIDED: "undecided",
         }
         verbs = {outcome: (f"is {state}", f"are {state}") for outcome, state in states.items()}
-        sentences = _grouped(labels, decision.outcomes, verbs)
+        outcomes = [
+            None if outcome is Outcome.UNDECIDED and not needed else outcome
+            for outcome, needed in zip(decision.outcomes, decision.needs_runs, strict=True)
+        ]
+        verbs[None] = "is out, as another arm is better", "are out, as another arm is better"
+        sentences = _grouped(labels, outcomes, verbs)
     if diverged := [label for label, failed in zip(labels, decision.sampling.diverged, strict=True) if failed]:
         sentences.append(f"Runs of {join_words(diverged)} diverged.")
     if decision.choice is not None:
@@ -79,8 +87,8 @@ def seeds_remark(needed: int | None) -> str:
     return f"A verdict takes {count} seeds in all."
 
 
-def _grouped(names: Sequence[str], outcomes: Sequence[Outcome], verbs: dict[Outcome, tuple[str, str]]) -> list[str]:
-    """A sentence for each outcome that occurs. `verbs` are for one name and for several."""
+def _grouped(names: Sequence[str], outcomes: Sequence[Outcome | None], verbs: _Verbs) -> list[str]:
+    """A sentence for each outcome that occurs."""
     groups = {kind: [name for name, own in zip(names, outcomes, strict=True) if own is kind] for kind in verbs}
     return [f"{join_words(group)} {verbs[kind][len(group) > 1]}." for kind, group in groups.items() if group]
 

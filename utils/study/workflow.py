@@ -124,7 +124,7 @@ def _settle_stopping(record: StudyRecord, options: CompareOptions, arms: Sequenc
     if options.minutes is None:
         record.first_look = None
     elif options.minutes and not record.first_look:
-        made = [count for arm in arms if (count := len(list(arm.path.glob("seed*.json"))))]
+        made = [count for arm in arms if (count := arm.count_finished())]
         record.is_sequential, record.first_look = True, max(min(made, default=0), FIRST_LOOK)
 
 
@@ -146,8 +146,8 @@ def _train(
     deadline: float | None,
 ) -> None:
     pending, total = list(schedule.pending()), len(schedule.arms) * schedule.race.most_rounds
-    if deadline:  # the runs of dropped arms do not count
-        total = len(pending) + sum(map(len, schedule.scores))
+    if deadline:  # without the runs that dropped arms are spared
+        total = len(pending) + sum(arm.count_finished() for arm in schedule.arms)
     try:
         with (
             _executor(options, schedule, runner, networks, devices) as executor,
