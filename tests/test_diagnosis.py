@@ -53,6 +53,8 @@ def random_scenes(seed):
 @pytest.mark.parametrize("seed", range(4))
 def test_the_costs_are_those_of_hotcoco_s_tide(seed, monkeypatch):
     monkeypatch.setattr(matching, "PORTION", 50)
+    monkeypatch.setattr("utils.evaluation.scenes._BOXES_AT_ONCE", [1, 40, 100, 10_000][seed])
+    monkeypatch.setattr("utils.evaluation.scenes._ROWS_AT_ONCE", 16)
     labels, detections = random_scenes(seed)
 
     def records(images):

@@ -6,7 +6,7 @@ import numpy as np
 
 from utils.evaluation.advice import Advice, advise
 from utils.evaluation.error_kinds import ErrorCosts, error_costs
-from utils.evaluation.scenes import Scene, Scenes
+from utils.evaluation.scenes import Scenes
 from utils.evaluation.scoring import Metrics
 from utils.evaluation.suspects import find_suspects
 from utils.evaluation.validation import Validation, Validator
@@ -43,11 +43,16 @@ def diagnose(validator: Validator, validation: Validation, min_precision: float 
         validation.detect_flags,
         error_costs(Scenes(split, validation.detections, metrics.ap_matches), len(names)),
         scenes,
-        np.array([_count(scene.above(thresholds)) for scene in scenes], [(name, "i4") for name in COUNTS]),
+        _count(scenes, thresholds),
         find_suspects(scenes, thresholds),
     )
 
 
-def _count(scene: Scene) -> tuple[int, ...]:
-    labels, hits = len(scene.rows), int(scene.hits.sum())
-    return scene.image, labels, hits, len(scene.detections) - hits, labels - hits
+def _count(scenes: Scenes, thresholds: np.ndarray) -> np.ndarray:
+    labels, hits, found = np.zeros((3, len(scenes.split)), int)
+    for scene in (scene.above(thresholds) for scene in scenes):
+        np.add.at(labels, scene.label_images, 1)
+        np.add.at(hits, scene.detection_images[scene.hits], 1)
+        np.add.at(found, scene.detection_images, 1)
+    columns = np.arange(len(labels)), labels, hits, found - hits, labels - hits
+    return np.rec.fromarrays(columns, names=COUNTS)[scenes.images]

@@ -1,7 +1,7 @@
 """The AP at IoU 0.5 that each kind of error costs, as TIDE defines it (Bolya et al., arXiv 2008.08115).
 
-hotcoco's own `tide_errors` needs a whole split in one evaluator, at about a kilobyte for each box. This takes an
-image at a time and keeps a dozen bytes for each detection. The tests hold the two equal.
+hotcoco's own `tide_errors` needs a whole split in one evaluator, at about a kilobyte for each box. This takes a
+few images at a time and keeps a dozen bytes for each detection. The tests hold the two equal.
 """
 
 from collections.abc import Iterable

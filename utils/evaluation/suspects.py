@@ -66,19 +66,23 @@ def _suspects(scene: Scene, thresholds: np.ndarray, label_surprise: np.ndarray) 
     is_found, is_open = confident.support > 0, np.ones(len(support), bool)
     is_open[accused] = False
     (unfound,) = (is_open & ~is_found).nonzero()
-    twins, others, _ = scene.labels_near(scene.boxes[unfound], TWIN_IOU)
+    twins, others, _ = scene.labels_near(scene.boxes[unfound], scene.label_images[unfound], TWIN_IOU)
     doubled = np.unique(unfound[twins[is_found[others]]])
     is_open[doubled] = False
     is_unseen = is_open & (support == 0) & (label_surprise >= MIN_SURPRISE) & (thresholds[scene.classes] < 1)
 
     kinds = np.where(rows[accusers, 5] == scene.classes[accused], WRONG_BOX, WRONG_CLASS)
+
+    def labels(chosen: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        return scene.label_images[chosen], scene.rows[chosen]
+
     groups = (
-        (alarm_surprise[accusers] + label_surprise[accused], kinds, scene.rows[accused], rows[accusers]),
-        (alarm_surprise[is_alone], MISSING_LABEL, -1, rows[is_alone]),
-        (label_surprise[doubled] + MIN_SURPRISE, DOUBLE_LABEL, scene.rows[doubled], np.nan),
-        (label_surprise[is_unseen], NO_OBJECT, scene.rows[is_unseen], np.nan),
+        (alarm_surprise[accusers] + label_surprise[accused], kinds, *labels(accused), rows[accusers]),
+        (alarm_surprise[is_alone], MISSING_LABEL, confident.detection_images[is_alone], -1, rows[is_alone]),
+        (label_surprise[doubled] + MIN_SURPRISE, DOUBLE_LABEL, *labels(doubled), np.nan),
+        (label_surprise[is_unseen], NO_OBJECT, *labels(is_unseen), np.nan),
     )
     tables = [np.empty(len(group[0]), SUSPECT) for group in groups]
     for table, group in zip(tables, groups, strict=True):
-        table["score"], table["suspicion"], table["row"], table["detection"], table["image"] = *group, scene.image
+        table["score"], table["suspicion"], table["image"], table["row"], table["detection"] = group
     return np.concatenate(tables)
