@@ -65,6 +65,8 @@ def tune_process() -> None:
     # torch's idle threads would spin for milliseconds, on cores that readers, writers and other runs are waiting for.
     if "OMP_WAIT_POLICY" not in os.environ:
         os.environ.setdefault("GOMP_SPINCOUNT", "5000")
+    # Each full garbage collection walks all of torch's objects. At the default rate they take a tenth of a large scan.
+    gc.set_threshold(*gc.get_threshold()[:2], 100)
     # glibc hands large blocks back to the kernel, so each step would page-fault on all its activations anew.
     if platform.libc_ver()[0] == "glibc":
         mallopt = ctypes.CDLL(None).mallopt

@@ -95,11 +95,11 @@ def remove_partial_files(folder: Path) -> None:
 
 def read_bytes(path: str | Path, limit: int) -> bytes:
     try:
-        with open(path, "rb") as file:  # noqa: PTH123
+        with open(path, "rb", buffering=0) as file:  # noqa: PTH123
             size = os.fstat(file.fileno()).st_size
             if size > limit:
                 raise UserError(f"{path}: such a file may have at most {limit:,} bytes, and this has {size:,}")
-            return file.read(size)
+            return file.readall() if size else b""  # a pipe or a device has no size, and may have no end
     except OSError as error:
         raise UserError(f"{path}: {error.strerror}") from None
 

@@ -22,7 +22,9 @@ def absolute(path: str | Path) -> str:
 
 
 def without_suffix(path: str) -> str:
-    return os.path.splitext(path)[0]  # noqa: PTH122  (strings, since Path objects would double the time of a scan)
+    """These helpers work on strings, since Path objects would double the time of a scan."""
+    dot = path.rfind(".")
+    return path[:dot] if dot > path.rfind(os.sep) + 1 else path
 
 
 def folder_of(path: str) -> str:
