@@ -31,7 +31,7 @@ class Peers(NamedTuple):
     """The processes of a run that are on this machine. They fill one file together, and all map it."""
 
     local_rank: int = 0
-    count: int = 1
+    processes: int = 1
     first: int = 0  # the global rank of local rank 0
     all_gather: Callable[[Any], list[Any]] = lambda value: [value]  # over the ranks of all machines
 
@@ -61,7 +61,7 @@ class ImageStore:
         """Decode every image now, into memory, a file in `folder` or the cache folder, or a temporary file."""
         if cache == "ram":
             self._require_room(psutil.virtual_memory().available, "memory", "--cache disk")
-            if max(peers.all_gather(peers.count)) == 1:
+            if max(peers.all_gather(peers.processes)) == 1:
                 pixels = np.empty(self.nbytes, np.uint8)
                 self._decode_all(lambda index, image: np.copyto(self._slot(pixels, index), image), workers)
                 self._pixels = pixels
@@ -99,7 +99,7 @@ class ImageStore:
                 put(index, resize(image, self.sizes[index]))
 
         by_file = [list(indices) for _, indices in groupby(range(len(split)), split.files.__getitem__)]
-        share = by_file[peers.local_rank :: peers.count]
+        share = by_file[peers.local_rank :: peers.processes]
         with ThreadPoolExecutor(max(workers, 1)) as pool:
             for _ in progress(pool.map(decode, share), "Decoding images", total=len(share)):
                 pass
