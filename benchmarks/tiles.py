@@ -31,7 +31,7 @@ def print_tiles(workspace: Workspace) -> None:
     }
     common = {"weights": workspace.weights, "device": workspace.device, "project": workspace.folder, "map_only": True}
     with silence():
-        maps = [100 * val.run(**way, **common)[0][3] for way in ways.values()]  # type: ignore[operator]
+        maps = [100 * val.run(**way, **common)[0][3] for way in ways.values()]
     say("\n| Images | mAP50-95 | Share |\n|---|---|---|")
     for title, score in zip(ways, maps, strict=True):
         say(f"| {title} | {score:.1f} | {score / maps[0]:.0%} |")

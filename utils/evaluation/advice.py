@@ -2,7 +2,6 @@
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import numpy as np
 
@@ -11,7 +10,8 @@ from utils.evaluation.curves import CONFIDENCES, Curves
 MIN_LABELS = 20  # a threshold that is fitted to fewer does worse on new images than the one that all classes share
 
 
-class ClassAdvice(NamedTuple):
+@dataclass(frozen=True)
+class ClassAdvice:
     index: int
     name: str
     threshold: float

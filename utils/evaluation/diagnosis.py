@@ -55,4 +55,4 @@ def _count(scenes: Scenes, thresholds: np.ndarray) -> np.ndarray:
         np.add.at(hits, scene.detection_images[scene.hits], 1)
         np.add.at(found, scene.detection_images, 1)
     columns = np.arange(len(labels)), labels, hits, found - hits, labels - hits
-    return np.rec.fromarrays(columns, names=COUNTS)[scenes.images]
+    return np.rec.fromarrays(columns, [(name, int) for name in COUNTS])[scenes.images]

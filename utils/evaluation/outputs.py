@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Sequence
+from dataclasses import asdict, astuple
 from pathlib import Path
 from typing import NamedTuple
 
@@ -72,7 +73,7 @@ def print_diagnosis(diagnosis: Diagnosis, per_class: bool) -> None:
     advice = diagnosis.advice
     say(f"{THRESHOLDS} has each class's threshold for {advice.aim}. detect.py takes it as --thresholds")
     if per_class:
-        say(text_table(ADVICE_HEADER, [row[1:] for row in advice.classes if row.recall is not None]))
+        say(text_table(ADVICE_HEADER, [astuple(row)[1:] for row in advice.classes if row.recall is not None]))
     if names := advice.switched_off:
         warn(f"No threshold gives {advice.aim} for these classes, so {THRESHOLDS} turns them off:\n{listed(names)}")
 
@@ -97,7 +98,7 @@ def save_validation(
     figures = metrics.as_dict() | {"overlaps_train": validator.split.overlaps_train}
     if diagnosis:
         figures["map50_lost"] = diagnosis.costs.as_dict()
-        figures["advice"] = [row._asdict() for row in diagnosis.advice.classes]
+        figures["advice"] = [asdict(row) for row in diagnosis.advice.classes]
     else:  # the threshold would not be one for detect.py
         figures |= dict.fromkeys(["confidence", "map50_lost", "advice"])
     with replacing(folder / "metrics.json") as partial:

@@ -83,13 +83,13 @@ def _partners(
 def _common_parts(windows: np.ndarray) -> Iterator[tuple[tuple[int, int], np.ndarray]]:
     """Each pair of views that overlap, and the xyxy part that both see."""
     for first, window in enumerate(windows):
-        for second in first + 1 + np.flatnonzero(_meets(windows[first + 1 :], window)):
+        for second in (first + 1 + np.flatnonzero(_meets(windows[first + 1 :], window))).tolist():
             both = windows[[first, second]]
             yield (first, second), np.concatenate([both[:, :2].max(0), both[:, 2:].min(0)])
 
 
 def _meets(boxes: np.ndarray, window: np.ndarray) -> np.ndarray:
-    return ((boxes[:, :2] < window[2:]) & (boxes[:, 2:4] > window[:2])).all(1)
+    return np.all((boxes[:, :2] < window[2:]) & (boxes[:, 2:4] > window[:2]), axis=1)
 
 
 def _clipped(rows: np.ndarray, window: np.ndarray) -> Box:
