@@ -10,13 +10,14 @@ from utils.evaluation.predictions import write_coco_results
 from utils.evaluation.scoring import score
 
 PHOTOS = "datasets/coco128/images/train2017"
+ANNOTATIONS = "datasets/coco128/annotations/instances_train2017.json"
 
 
 def figures(metrics):
     return {name: metrics[name] for name in FIGURES}
 
 
-def yolo_annotations(photos):
+def yolo_annotations(photos, ids):
     """The label files as COCO's records, read by none of our code."""
     for photo in photos:
         labels = photo.parents[2] / "labels/train2017" / f"{photo.stem}.txt"
@@ -25,7 +26,12 @@ def yolo_annotations(photos):
         for row in labels.read_text().splitlines() if labels.exists() else ():
             category, *box = row.split()
             x, y, width, height = np.array(box, float) * scale
-            record = {"image_id": int(photo.stem), "category_id": int(category), "iscrowd": 0, "area": width * height}
+            record = {
+                "image_id": int(photo.stem),
+                "category_id": ids[int(category)],
+                "iscrowd": 0,
+                "area": width * height,
+            }
             yield record | {"bbox": [x - width / 2, y - height / 2, width, height]}
 
 
@@ -43,19 +49,21 @@ def test_yolov5n_on_coco128(full_pass, shared):
     assert [metrics[name] for name in FIGURES[:3]] == pytest.approx([0.367, 0.564, 0.371], abs=0.004)
 
     photos = sorted(shared(PHOTOS).glob("*.jpg"))
-    expected = pycocotools_figures([int(photo.stem) for photo in photos], range(80), yolo_annotations(photos), results)
+    ids = sorted(category["id"] for category in read_json(shared(ANNOTATIONS))["categories"])
+    expected = pycocotools_figures([int(photo.stem) for photo in photos], ids, yolo_annotations(photos, ids), results)
     assert figures(metrics) == pytest.approx(expected, abs=0.001)
 
 
 def test_coco128_from_its_json_with_crowds(full_pass, shared, tmp_path):
-    file = shared("datasets/coco128/annotations/instances_train2017.json")
+    file = shared(ANNOTATIONS)
     data = describe(tmp_path, val={"images": str(shared(PHOTOS)), "annotations": str(file)}, names=None)
     dataset = load_dataset(data, ["val"])
     split = dataset.splits["val"]
     rows = {image: [] for image in split.image_ids}
     for result in full_pass[1]:
         left, top, width, height = result["bbox"]
-        rows[result["image_id"]].append((left, top, left + width, top + height, result["score"], result["category_id"]))
+        index = dataset.category_ids.index(result["category_id"])
+        rows[result["image_id"]].append((left, top, left + width, top + height, result["score"], index))
     detections = [np.array(found, np.float32).reshape(-1, 6) for found in rows.values()]
 
     metrics = score(split, detections, dataset.names).as_dict()
