@@ -14,8 +14,8 @@ from torch import Tensor, nn
 from torch.nn.utils.fusion import fuse_conv_bn_weights
 
 from models.activations import make_activation
+from models.gradients import with_dense_gradient
 from models.hooks import has_hooks
-from models.recompute import normalize_and_activate
 
 
 def _power_of_two(stride: int) -> int:
@@ -66,7 +66,7 @@ class Conv(nn.Module):
         self.act = make_activation(act, c2)
 
     def forward(self, x: Tensor) -> Tensor:
-        return normalize_and_activate(self.conv(x), self.bn, self.act)
+        return with_dense_gradient(self.act(self.bn(self.conv(x))))
 
     @torch.no_grad()
     def fuse(self) -> None:

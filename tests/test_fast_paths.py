@@ -6,7 +6,6 @@ import os
 import pytest
 import torch
 
-from models.recompute import normalize_and_activate
 from models.yolo import Model
 from tests.support import ROOT, run_script
 from tests.training_support import as_flags, results, tiny_setup, train_in
@@ -43,22 +42,3 @@ def test_the_benchmarks_baseline_does_the_same_work(tmp_path):
     (plain,), (fast,) = results(tmp_path / "runs/train/exp"), results(train_in(tmp_path / "fast", options))
     for column in (f"{split}/{part}_loss" for split in ("train", "val") for part in ("box", "obj", "cls")):
         assert fast[column] == pytest.approx(plain[column], rel=0.01)
-
-
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_recomputed_batch_norm_has_torchs_values_and_gradients_and_stores_half(dtype):
-    torch.manual_seed(0)
-    norm, activation = torch.nn.BatchNorm2d(6, eps=1e-3, momentum=0.03), torch.nn.SiLU()
-    torch.nn.init.normal_(norm.weight), torch.nn.init.normal_(norm.bias)
-    x = (torch.randn(4, 6, 9, 7) * 3 + 1).to(dtype, memory_format=torch.channels_last)
-    slope, found, stored = torch.randn(4, 6, 9, 7), [], []
-    for function in normalize_and_activate, lambda x, norm, activation: activation(norm(x)):
-        own_x, own_norm, saved = x.clone().requires_grad_(), copy.deepcopy(norm), []
-        with torch.autograd.graph.saved_tensors_hooks(lambda t, saved=saved: saved.append(t.shape) or t, lambda t: t):
-            output = function(own_x, own_norm, activation)
-        (output * slope).sum().backward()
-        found.append([output, own_x.grad, own_norm.weight.grad, own_norm.bias.grad, *own_norm.buffers()])
-        stored.append(saved.count(x.shape))
-    tolerance = 1e-4 if dtype == torch.float32 else 0.03
-    torch.testing.assert_close(*found, rtol=tolerance, atol=tolerance)
-    assert stored == [1, 2]
