@@ -1,8 +1,7 @@
 """`python -m benchmarks.plain PROGRAM ARGUMENTS` runs our own PROGRAM without its fast paths.
 
 This is the baseline where there is no peer: the default allocator and thread settings, contiguous tensors, no
-bfloat16 or CUDA graphs, the whole head, whole JPEGs decoded for every sample, and all of a
-mosaic's canvas.
+bfloat16, the whole head, whole JPEGs decoded for every sample, and all of a mosaic's canvas.
 """
 
 import sys
@@ -24,7 +23,6 @@ def turn_off_fast_paths() -> None:
         "models.heads.Detect.levels": Head.levels,
         "utils.inference.fused.HAS_KERNEL": False,
         "models.common.with_dense_gradient": lambda x: x,
-        "utils.training.preparation.can_record": lambda model: False,
         "utils.training.precision.has_bfloat16": lambda device: False,
         "utils.inference.predictor.CPU_BATCH_PIXELS": sys.maxsize,
         "utils.media.images._REDUCTIONS": {},

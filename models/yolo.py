@@ -94,16 +94,12 @@ class Model(nn.Module):
         In training, a list of (batch, anchors, height, width, 5 + nc) logits. In evaluation, the decoded
         (batch, boxes, 5 + nc) and that list. With `lazy`, in either mode, a list of `Level`.
         """
-        features = self.features(x)
-        return self.head.levels(features) if lazy else self.head(features)
-
-    def features(self, x: Tensor) -> list[Tensor]:
-        """What the head reads: a (batch, channels, height, width) map for each level."""
         outputs = {IMAGE: x}
         *layers, _ = self.model
         for index, layer in enumerate(layers):
             outputs[index] = layer(self._inputs(index, outputs))
-        return self._inputs(len(layers), outputs)
+        features = self._inputs(len(layers), outputs)
+        return self.head.levels(features) if lazy else self.head(features)
 
     def fuse(self) -> Self:
         """Fold batch norms into their convolutions, in place. The model is then for inference only."""

@@ -11,7 +11,7 @@ import export
 import train
 import val
 from tests.support import run_script
-from tests.training_support import as_flags, learner_state, results, tiny_setup, train_in
+from tests.training_support import as_flags, results, tiny_setup, train_in
 from utils.inference.nms import NmsSettings, suppress
 from utils.training import loop
 from utils.training.precision import has_bfloat16
@@ -45,39 +45,6 @@ def test_each_precision_learns(shapes, tmp_path, capsys, precision):
         pytest.skip("needs a GPU with bfloat16")
     assert train.run(**shapes, precision=precision, project=tmp_path).last.map50 > LEARNED
     assert f"{precision}, seed 0, cuda:0" in capsys.readouterr().out
-
-
-@pytest.mark.parametrize(
-    "changes",
-    [
-        {},
-        {"batch_size": 7},  # two batches make an update, and the last one is short
-        {"optimizer": "SGD"},
-        {"freeze": [10]},
-        {"set": ["assigner=simota", "iou_type=wiou"]},
-    ],
-    ids=str,
-)
-def test_cuda_graphs_compute_what_ordinary_steps_do(shapes, tmp_path, monkeypatch, changes):
-    options = shapes | {"epochs": 1, "precision": "fp32"} | changes
-    if "optimizer" not in changes:  # at full rates, rounding soon grows into other weights
-        options["set"] = [*options.get("set", []), "scratch_lr=0.00001"]
-    replays, replay = [], torch.cuda.CUDAGraph.replay
-    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: replays.append(1) or replay(graph))
-    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
-    graphed = learner_state(train_in(tmp_path / "graphed", options))
-    count = len(replays)
-    monkeypatch.setattr("utils.training.preparation.can_record", lambda model: False)
-    plain = learner_state(train_in(tmp_path / "plain", options))
-    assert len(replays) == count >= 12
-
-    def momenta(state):
-        parts = state["optimizer"]["state"]
-        found = [part["momentum_buffer"] for part in parts.values()] if "optimizer" in changes else None
-        return torch.cat([tensor.flatten() for tensor in found or [part["momentum"] for part in parts]])
-
-    assert (momenta(graphed) - momenta(plain)).norm() < 0.05 * momenta(plain).norm()
-    torch.testing.assert_close(graphed["model"], plain["model"], rtol=0.01, atol=0.001)
 
 
 @pytest.mark.parametrize("name", ["cbam", "coordatt", "eca", "simam", "metaacon", "weighted", "decoupled"])

@@ -15,10 +15,8 @@ from utils.devices import memory_format
 from utils.errors import UserError
 from utils.loading.batches import Batch
 from utils.loss import ComputeLoss
-from utils.training.cuda_graphs import Replayed, ReplayedFeatures
 from utils.training.ema import ModelEMA
 from utils.training.history import EpochSummary, History
-from utils.training.muon import Muon
 from utils.training.precision import DTYPES, autocast
 from utils.training.ranks import Ranks
 from utils.training.recipe import Recipe
@@ -56,13 +54,6 @@ class Learner:
         if ranks.world > 1:
             self.network = DistributedDataParallel(model, [device] if device.type == "cuda" else None)
         self._parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
-        self._replayed: ReplayedFeatures | None = None
-
-    def use_cuda_graphs(self) -> None:
-        options = self.recipe.options
-        self._replayed = ReplayedFeatures(self.model, (options.batch_size, 3, options.imgsz, options.imgsz))
-        if isinstance(self.optimizer, Muon):
-            self.optimizer.orthogonalize_gradients = Replayed(self.optimizer.orthogonalize_gradients)
 
     def begin_epoch(self) -> None:
         self.model.train()
@@ -79,10 +70,7 @@ class Learner:
         unshared = isinstance(self.network, DistributedDataParallel) and not last_of_update
         with self.network.no_sync() if unshared else nullcontext():  # type: ignore[operator]
             with autocast(device, self.precision):
-                if self._replayed:
-                    levels = self.model.head.levels(self._replayed(images))
-                else:
-                    levels = self.network(images, lazy=True)
+                levels = self.network(images, lazy=True)
             total, parts = self.loss(levels, batch.targets)
             self.scaler.scale(total * self.ranks.world).backward()  # DDP averages what one process would sum
         return torch.cat([parts, self.loss.matched_iou])
@@ -92,10 +80,7 @@ class Learner:
         nn.utils.clip_grad_norm_(self._parameters, MAX_GRADIENT_NORM)
         self.scaler.step(self.optimizer)
         self.scaler.update()
-        if self._replayed:
-            torch._foreach_zero_([parameter.grad for parameter in self._parameters if parameter.grad is not None])
-        else:
-            self.optimizer.zero_grad()
+        self.optimizer.zero_grad()
         self.average.update()
 
     def state_dict(self) -> dict[str, Any]:

@@ -2,7 +2,6 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -40,11 +39,10 @@ class Muon:
         self.state = {
             parameter: _new_state(parameter, group["muon"]) for group in param_groups for parameter in group["params"]
         }
-        self.orthogonalize_gradients: Callable[[], None] = self._orthogonalize_gradients  # a CUDA graph may replace it
 
     @torch.no_grad()
     def step(self) -> None:
-        self.orthogonalize_gradients()
+        self._orthogonalize_gradients()
         for group in self.param_groups:
             parameters = [parameter for parameter in group["params"] if parameter.grad is not None]
             if parameters and group["muon"]:

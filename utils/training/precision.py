@@ -35,9 +35,8 @@ def has_bfloat16(device: torch.device) -> bool:
 
 
 def autocast(device: torch.device, precision: str) -> torch.autocast:
-    """Without a cache of cast weights, which a CUDA graph must not share. Each weight is used once in any case."""
     mixed = precision != "fp32"
-    return torch.autocast(device.type, DTYPES[precision] if mixed else None, enabled=mixed, cache_enabled=False)
+    return torch.autocast(device.type, DTYPES[precision] if mixed else None, enabled=mixed)
 
 
 def working_precision(precision: str, model: Model, device: torch.device, imgsz: int) -> str:

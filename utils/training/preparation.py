@@ -20,11 +20,10 @@ from utils.loading.batches import Planner, make_batch
 from utils.options.train import TrainOptions
 from utils.training.anchors import label_sizes
 from utils.training.auto_recipe import AutoRecipe, output_parameters
-from utils.training.cuda_graphs import can_record
 from utils.training.data import TrainingData
 from utils.training.familiarity import familiarity
 from utils.training.loop import Learner
-from utils.training.precision import DTYPES, resolve_precision, working_precision
+from utils.training.precision import resolve_precision, working_precision
 from utils.training.ranks import Ranks
 from utils.training.recipe import Recipe
 from utils.training.run import Run
@@ -32,7 +31,6 @@ from utils.training.setup import (
     choose_batch_size,
     fitting_imgsz,
     freeze_layers,
-    largest_batch,
     recipe_class,
     settle_anchors,
     starting_model,
@@ -120,21 +118,7 @@ def _assemble(
     say(f"Recipe: {recipe.hyp.recipe}, {reason}. {recipe.describe()}")
     place = f"{ranks.world} processes on {ranks.device.type}" if ranks.world > 1 else ranks.device
     say(f"Training: {options.imgsz} px, batch {options.batch_size}, {precision}, seed {options.seed}, {place}")
-    replays = _suits_cuda_graphs(model, options, ranks, precision)
-    learner = Learner(model, recipe, ranks, precision, new_parameters)
-    if replays:
-        learner.use_cuda_graphs()
-    return Run(learner, planner, data)
-
-
-def _suits_cuda_graphs(model: Model, options: TrainOptions, ranks: Ranks, precision: str) -> bool:
-    """A graph keeps its memory while validation and an epoch's short last batch run, so there must be room for both."""
-    if ranks.device.type != "cuda" or ranks.world > 1 or options.compile or options.rect or options.multi_scale:
-        return False
-    if not can_record(model) or not any(parameter.requires_grad for parameter in model.model[:-1].parameters()):
-        return False
-    free_bytes = torch.cuda.mem_get_info(ranks.device)[0]
-    return largest_batch(model, options.imgsz, DTYPES[precision], free_bytes) >= 2 * options.batch_size
+    return Run(Learner(model, recipe, ranks, precision, new_parameters), planner, data)
 
 
 def _reason_for_recipe(options: TrainOptions, hyp: Hyp) -> str:
