@@ -96,8 +96,9 @@ def assert_same_study(first, second):
 
 def test_a_run_equals_that_of_train(tiny, whole, tmp_path):
     alone = train_in(tmp_path / "alone", tiny, seed=1, set=["iou_type=eiou", "alpha=2", "box=0.1"])
-    assert_same_run(alone, whole.folder / RUNS[-1])
-    assert {path.name for path in alone.rglob("*")} == {path.name for path in (whole.folder / RUNS[-1]).rglob("*")}
+    assert_same_run(alone, whole.folder / RUNS[-1], same_report=False)
+    names = [{path.name for path in folder.rglob("*")} for folder in (alone, whole.folder / RUNS[-1])]
+    assert names[0] - {"thresholds.yaml", "images.csv", "suspects.csv"} == names[1]
     assert len({(whole.folder / run / "results.csv").read_text() for run in RUNS}) == 4
     assert read_yaml(whole.folder / RUNS[-1] / "opt.yaml")["patience"] == 0
 

@@ -36,7 +36,7 @@ def test_a_design_trains_each_arm_as_train_would(mini, tmp_path):
     design.write_text("combine: cumulative\nchanges: {SE: {edits: {after: 2, module: SE}}, large: {imgsz: 128}}")
     study = compare.run(**mini, design=design, seeds=1)
     alone = train_in(tmp_path / "alone", mini, cfg=study.folder / "se-large/model.yaml", imgsz=128)
-    assert_same_run(alone, study.folder / "se-large/seed0")
+    assert_same_run(alone, study.folder / "se-large/seed0", same_report=False)
 
     plain, edited, large = study.findings.arms
     model = build_model(load_checkpoint(alone / "weights/best.pt"))

@@ -143,8 +143,8 @@ def test_jobs_follow_the_cores(machine, devices, cores, gigabytes, given, runs, 
 
 def test_jobs_leave_each_run_its_memory(machine):
     # A batch of 16 at 640 px takes yolov5n about 2 GB in float16.
-    jobs = [machine(["cuda:0"], 64, gigabytes, None, 25).total() for gigabytes in (4, 16, 24)]
-    assert 1 == jobs[0] < jobs[1] < jobs[2] <= 24 // (2 * 2)
+    jobs = [machine(["cuda:0"], 64, gigabytes, None, 25).total() for gigabytes in (4, 12, 24)]
+    assert 1 == jobs[0] < jobs[1] < jobs[2] <= 24 // (2 + 1)
 
 
 @pytest.fixture(scope="module")

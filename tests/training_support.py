@@ -52,9 +52,10 @@ def learner_state(folder):
     return load_checkpoint(str(folder / "weights/last.pt")).training["learner"]
 
 
-def assert_same_run(first, second):
+def assert_same_run(first, second, same_report=True):
+    """A run of a study leaves the diagnosis out of its report."""
     assert (first / "results.csv").read_text() == (second / "results.csv").read_text()
-    assert (first / "metrics.json").read_text() == (second / "metrics.json").read_text()
+    assert not same_report or (first / "metrics.json").read_text() == (second / "metrics.json").read_text()
     for part in "model", "average", "loss":
         torch.testing.assert_close(learner_state(first)[part], learner_state(second)[part], rtol=0, atol=0)
     best = [load_checkpoint(str(folder / "weights/best.pt")).weights for folder in (first, second)]

@@ -41,15 +41,9 @@ def _fitting_jobs(device: torch.device, devices: int, arms: Sequence[ArmFolder],
     cores, memory = torch.get_num_threads() // devices, psutil.virtual_memory().available // devices
     most = min(MOST_JOBS[device.type], memory // PROCESS_BYTES[device.type])
     if device.type == "cuda":
-        # CUDA graphs hold the activations of a second batch.
-        most, free, own, batches = (
-            min(most, cores // CORES_A_GPU_JOB),
-            torch.cuda.mem_get_info(device)[0],
-            CONTEXT_BYTES,
-            2,
-        )
+        most, free, own = min(most, cores // CORES_A_GPU_JOB), torch.cuda.mem_get_info(device)[0], CONTEXT_BYTES
     else:
-        most, free, own, batches = min(most, cores), memory, PROCESS_BYTES[device.type], 1
+        most, free, own = min(most, cores), memory, PROCESS_BYTES[device.type]
 
     jobs = most
     needs = {
@@ -58,6 +52,6 @@ def _fitting_jobs(device: torch.device, devices: int, arms: Sequence[ArmFolder],
     }
     for network, multi_scale, precision, batch_size in needs:
         side, dtype = network.imgsz * (1.5 if multi_scale else 1), DTYPES[resolve_precision(precision, device)]
-        while jobs > 1 and largest_batch(network.model, side, dtype, free // jobs - own) < batches * batch_size:
+        while jobs > 1 and largest_batch(network.model, side, dtype, free // jobs - own) < batch_size:
             jobs -= 1
     return jobs

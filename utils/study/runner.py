@@ -52,7 +52,7 @@ class Runner:
         with silence():
             try:
                 options, report = self._train_options(run, device), (lambda _: on_epoch()) if on_epoch else None
-                result = train(options, data, report, arm.hyp)
+                result = train(options, data, report, arm.hyp, map_only=True)
                 splits, history = self._score(run, data, device), result.history
                 if self.nms != VAL_NMS.kind:
                     splits[PLAIN_VAL] = _split_scores(result.last, leave_out=("precision", "recall"))
@@ -63,7 +63,7 @@ class Runner:
         scores = {"device": device.type, "by_epoch": history.maps, "splits": splits, "divergence": divergence}
         run.write_scores(RunScores.model_validate(scores))
         if device.type == "cuda":
-            gc.collect()  # a run's CUDA graphs and loaders lie in reference cycles, and others need their memory
+            gc.collect()  # a finished run may linger in reference cycles, and other processes need its memory
             torch.cuda.empty_cache()
 
     def data_of(self, run: StudyRun) -> TrainingData:
