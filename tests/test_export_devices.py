@@ -144,7 +144,7 @@ def test_a_mobile_export_is_scored_and_runs_in_val_and_detect(detector, tmp_path
     save_detector(detector, options={"imgsz": 64}, pixel_scale=1023.0)
     [file] = export.run(weights=detector, include=kind, data="data.yaml")
     assert printed_scores(capsys.readouterr().out) == [(0, 100, 100)]
-    assert load_exported(tmp_path / file, CPU).preprocessing == ((64, 64), 1023)
+    assert load_exported(tmp_path / file, CPU).preprocessing == ((64, 64), 1023, 0)
     assert validate_in(tmp_path / "val", data="data.yaml", weights=file)["map"] == pytest.approx(1)
     assert boxes_of(file) == boxes_of(detector) == [("blue", 20, 52), ("green", 36, 28), ("red", 12, 20)]
 
