@@ -246,8 +246,8 @@ def test_names_must_fit_the_classes(model, zebra):
 def test_bad_input_names_its_fault(model, zebra):
     faults = [
         ("gone.jpg", r"gone\.jpg: cannot read"),
-        (None, "This NoneType is none"),  # what cv2.imread returns for a missing file
-        (torch.zeros(1, 3, 32, 32), "This Tensor is none"),
+        (None, "not a NoneType"),  # what cv2.imread returns for a missing file
+        (torch.zeros(1, 3, 32, 32), "not a Tensor"),
         (np.zeros((2, 32, 32, 3), np.uint8), "height, width"),
     ]
     for image, message in faults:

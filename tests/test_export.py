@@ -366,7 +366,7 @@ def test_an_onnx_file_without_names_has_numbered_classes(static, tmp_path, capsy
 @pytest.mark.parametrize("name", ["cut.onnx", "cut.torchscript", "cut.xml"])
 def test_a_damaged_export_gets_one_line(tmp_path, name):
     (tmp_path / name).write_bytes(b"\x08\x07 cut short")
-    with pytest.raises(UserError, match=r"^.* is damaged, or no export of a detector .*$"):
+    with pytest.raises(UserError, match=r"^.* is damaged, or is not an exported detector .*$"):
         load_exported(tmp_path / name, CPU)
 
 

@@ -205,7 +205,7 @@ def _read(image: Any, pixel_scale: float | None) -> np.ndarray:
     if isinstance(image, str) and image.lower().startswith("http"):
         with fetched(image, public_part(image), MAX_IMAGE_DOWNLOAD) as path:
             return read_image(path, pixel_scale=pixel_scale)
-    raise UserError(f"Pass a path, an HTTP URL, a PIL image or a NumPy array. This {type(image).__name__} is none")
+    raise UserError(f"Pass a path, an HTTP URL, a PIL image or a NumPy array, not a {type(image).__name__}")
 
 
 def _path(image: Any) -> Path | None:

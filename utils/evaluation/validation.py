@@ -112,7 +112,7 @@ class Validator:
     def as_detected(self, runtime: Runtime, validation: Validation, settings: NmsSettings = DETECT_NMS) -> Validation:
         """`validation` of the same weights, with the precision, recall, threshold and confusion matrix of detect.py.
 
-        That takes a second pass, by every rank: detect.py resizes otherwise, and leaves no margin around an image.
+        That takes a second pass, by every rank: detect.py resizes differently, and leaves no margin around an image.
         """
         if not self.fixed_limit:
             settings = replace(settings, max_det=raised_limit(settings.max_det, most_objects(self.split)))

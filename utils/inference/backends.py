@@ -73,7 +73,7 @@ def quiet_tracing() -> Iterator[None]:
     with warnings.catch_warnings():
         for category in (DeprecationWarning, FutureWarning, torch.jit.TracerWarning):
             warnings.simplefilter("ignore", category)
-        warnings.filterwarnings("ignore", "Constant folding")  # of Focus's slices, which are no constants
+        warnings.filterwarnings("ignore", "Constant folding")  # of Focus's slices, which are not constants
         yield
 
 

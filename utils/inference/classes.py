@@ -21,7 +21,7 @@ def map_classes(own: Sequence[str], names: Sequence[str], data: str | Path) -> C
     """Match the model's `own` classes by name. One of the two lists must be found whole in the other."""
     numbers = match_classes(own, names)
     if len(own) == len(names) and (renamed := sorted({*range(len(own))} - {*numbers, *numbers.values()})):
-        say(f"Matched by number, since the weights call them otherwise: {_some([names[index] for index in renamed])}")
+        say(f"Matched by number, since the weights name them differently: {_some([names[index] for index in renamed])}")
         numbers |= {index: index for index in renamed}
     unknown = [name for index, name in enumerate(names) if index not in numbers.values()]
     unused = [name for index, name in enumerate(own) if index not in numbers]

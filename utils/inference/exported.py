@@ -68,7 +68,7 @@ class Exported:
             output = self._run(images).float()
         expected = (2, 7) if self.has_nms else (3, 5 + len(self.names))
         if (output.ndim, output.shape[-1]) != expected:
-            raise UserError(f"{self.path} is no YOLOv5 detector: its output is {tuple(output.shape)}")
+            raise UserError(f"{self.path} is not a YOLOv5 detector: its output has the shape {tuple(output.shape)}")
         return output
 
 
@@ -83,7 +83,7 @@ def load_exported(path: Path, device: torch.device, *, dnn: bool = False) -> Exp
     opener = next(opener for ending, opener in _OPENERS.items() if path.name.lower().endswith(ending))
     if dnn and opener is open_onnx:
         opener = open_onnx_with_opencv
-    with failing_as(f"{path} is damaged, or no export of a detector"):
+    with failing_as(f"{path} is damaged, or is not an exported detector"):
         return Exported(path, opener(path, device))
 
 

@@ -69,7 +69,7 @@ class Painter:
 
 def _serve() -> None:
     """Answer each order with None or its error, until the parent is gone."""
-    answers, sys.stdout = sys.stdout.fileno(), sys.stderr  # what a function prints is no answer
+    answers, sys.stdout = sys.stdout.fileno(), sys.stderr  # what a function prints is not an answer
     with suppress(EOFError, BrokenPipeError, pickle.UnpicklingError):
         while True:
             function, arguments = pickle.load(sys.stdin.buffer)

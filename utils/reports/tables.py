@@ -28,7 +28,7 @@ def format_table(
 ) -> str:
     """In one of tabulate's styles. The first column is aligned left and the others right."""
     cells, sides = [list(map(escape, row)) for row in rows], ["left"] + ["right"] * (len(rows[0]) - 1)
-    return tabulate(cells, headers, style, disable_numparse=True, colalign=sides)  # a class named 007 is no number
+    return tabulate(cells, headers, style, disable_numparse=True, colalign=sides)  # a class named 007 stays text
 
 
 def spreadsheet_text(cell: str) -> str:
