@@ -115,6 +115,24 @@ def test_the_file_follows_a_dataset_s_classes_and_leaves_out_those_that_the_weig
     assert detected(tmp_path, thresholds=file, data=data, **scene) == ["blue"] * 3 + ["green", "red", "red"]
 
 
+def test_the_file_still_applies_where_classes_are_renamed_or_left_out(scene, tmp_path):
+    (file := tmp_path / "own.yaml").write_text("red: 0.5\ngreen: 0.9\nblue: 0.1\n")
+    fewer = describe(tmp_path, names=["blue"])
+    assert detected(tmp_path, thresholds=file, data=fewer, conf_thres=0.9, **scene) == ["blue"] * 3
+    renamed, expected = describe(tmp_path, names=["a", "b", "c"]), ["a", "a", "b", "c", "c", "c"]
+    assert detected(tmp_path, thresholds=file, data=renamed, **scene) == expected
+    model = load(scene["weights"])
+    model.thresholds, model.names = file, ["a", "b", "c"]
+    assert sorted(model(tmp_path / "images/val/a.png", size=64).pandas().xyxy[0]["name"]) == expected
+    model.names = ["green", "red", "c"]  # the new names come first
+    assert np.bincount(model(tmp_path / "images/val/a.png", size=64).xyxy[0][:, 5].int()).tolist() == [1, 2, 3]
+
+
+def test_with_single_cls_the_file_gives_every_class_of_the_weights_the_one_threshold(scene, tmp_path):
+    validate_in(tmp_path / "val", data=describe(tmp_path), single_cls=True, min_precision=1, **scene)
+    assert detected(tmp_path, thresholds=tmp_path / "val/thresholds.yaml", **scene) == ["blue", "green", "red"]
+
+
 def test_other_classes_keep_the_common_threshold_and_the_limit_counts_only_what_passes(scene, tmp_path):
     (file := tmp_path / "own.yaml").write_text("red: 0.1\ngreen: 1\n")
     assert detected(tmp_path, thresholds=file, conf_thres=0.9, **scene) == ["blue", "red", "red", "red"]
@@ -137,6 +155,7 @@ def test_the_api_takes_a_dict_that_may_be_edited(scene, tmp_path):
     ("text", "message"),
     [
         ("gren: 0.5", "no class named 'gren'. Did you mean 'green'"),
+        ("yeti: 0.5", "give detect.py that --data"),
         ("red: 50", "from 0 to 1, such as 0.25, not '50'"),
         ("red: 0,5", "not '0,5'"),
         ("red: nan", "not 'nan'"),

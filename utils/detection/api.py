@@ -17,6 +17,7 @@ from utils.detection.results import Names, Results
 from utils.devices import select_device
 from utils.errors import UserError
 from utils.files import user_path
+from utils.inference.classes import ClassMap
 from utils.inference.nms import NmsSettings
 from utils.inference.predictor import Predictor
 from utils.inference.preprocessing import size_text
@@ -123,7 +124,10 @@ class Detector:
             raise UserError(f"The model has {counted(len(runtime.names), 'class')}, but names has {len(names)}")
         values |= {"size": self.imgsz if size is None else size, "tile": self.tile if tile is None else tile}
         chosen = _Settings.from_keywords(values)
-        class_conf = class_thresholds(self.thresholds, names, chosen.conf, "thresholds") if self.thresholds else None
+        class_conf = None
+        if self.thresholds:
+            classes = ClassMap.in_order(names)
+            class_conf = class_thresholds(self.thresholds, classes, runtime.names, chosen.conf, "thresholds")
         plain = chosen.model_dump(exclude={"size", "tile", "nms"})
         settings = NmsSettings(kind=chosen.nms, class_conf=class_conf, **plain)
         predictor = Predictor(runtime, settings, chosen.size, tile=chosen.tile or 0)

@@ -12,7 +12,7 @@ from utils.detection.outputs import Outputs, protect_sources
 from utils.devices import select_device
 from utils.errors import UserError
 from utils.files import new_run_folder
-from utils.inference.classes import map_classes
+from utils.inference.classes import ClassMap, map_classes
 from utils.inference.nms import NmsSettings
 from utils.inference.predictor import Predictor
 from utils.inference.runtime import load_runtime
@@ -85,14 +85,14 @@ def detect(options: DetectOptions) -> Path:
 def _predictor(options: DetectOptions) -> Predictor:
     device = select_device(options.device)
     runtime = load_runtime(options.weights, device, half=options.half, augment=options.augment, dnn=options.dnn)
-    classes = None
+    classes = ClassMap.in_order(runtime.names)
     if options.data:
         from utils.datasets.description import read_names
 
         classes = map_classes(runtime.names, read_names(options.data), options.data)
     class_conf = None
     if file := options.thresholds:
-        class_conf = class_thresholds(read_thresholds(file), (classes or runtime).names, options.conf_thres, file)
+        class_conf = class_thresholds(read_thresholds(file), classes, runtime.names, options.conf_thres, file)
     settings = NmsSettings(
         conf=options.conf_thres,
         iou=options.iou_thres,

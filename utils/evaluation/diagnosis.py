@@ -1,5 +1,6 @@
 """What a validation says beyond its scores: the thresholds to use, the errors, and the labels to check."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,6 +11,7 @@ from utils.evaluation.scenes import Scenes
 from utils.evaluation.scoring import Metrics
 from utils.evaluation.suspects import find_suspects
 from utils.evaluation.validation import Validation, Validator
+from utils.inference.classes import ClassMap
 
 COUNTS = "image", "labels", "hits", "false_alarms", "misses"
 
@@ -23,6 +25,14 @@ class Diagnosis:
     scenes: Scenes  # with detect.py's detections, at every confidence
     counts: np.ndarray  # a record of `COUNTS` for each scored image, at the advised thresholds
     suspects: np.ndarray  # see `find_suspects`
+    merged: Sequence[str]  # see `ClassMap`
+
+    @property
+    def thresholds(self) -> dict[str, float]:
+        """The advice, by the names that detect.py has for the classes."""
+        if self.merged:
+            return dict.fromkeys(self.merged, self.advice.classes[0].threshold)
+        return {row.name: row.threshold for row in self.advice.classes}
 
     @property
     def names(self) -> list[str]:
@@ -34,7 +44,8 @@ def diagnose(validator: Validator, validation: Validation, min_precision: float 
     if validation.delivered is None:
         return None
     split, names, metrics = validator.reader.split, validator.names, validation.metrics
-    known = {index for index in validator.classes.numbers if index is not None} if validator.classes else None
+    classes = validator.classes or ClassMap.in_order(names)
+    known = {index for index in classes.numbers if index is not None}
     advice = advise(metrics.curves, names, known or range(len(names)), min_precision)
     thresholds, scenes = advice.thresholds(len(names)), Scenes(split, validation.delivered, metrics.matches)
     return Diagnosis(
@@ -45,6 +56,7 @@ def diagnose(validator: Validator, validation: Validation, min_precision: float 
         scenes,
         _count(scenes, thresholds),
         find_suspects(scenes, thresholds),
+        classes.merged,
     )
 
 

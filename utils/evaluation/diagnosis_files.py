@@ -28,8 +28,9 @@ _CORNERS = "xmin", "ymin", "xmax", "ymax"
 def save_diagnosis(folder: Path, diagnosis: Diagnosis, *, with_page: bool) -> None:
     advice, files = diagnosis.advice, diagnosis.scenes.split.files
     heading = f"# For {advice.aim}. Use with: detect.py {diagnosis.detect_flags} --thresholds {THRESHOLDS}\n"
-    thresholds = {row.name: row.threshold for row in advice.classes}
-    _write_text(folder / THRESHOLDS, heading + yaml.safe_dump(thresholds, sort_keys=False, allow_unicode=True))
+    _write_text(
+        folder / THRESHOLDS, heading + yaml.safe_dump(diagnosis.thresholds, sort_keys=False, allow_unicode=True)
+    )
 
     suspects = np.bincount(diagnosis.suspects["image"], minlength=len(files)).tolist()
     rows = ([files[image], *counts, suspects[image]] for image, *counts in diagnosis.counts.tolist())

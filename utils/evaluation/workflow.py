@@ -124,7 +124,7 @@ def _load(options: ValOptions, weights: Sequence[str], dataset: Dataset) -> tupl
     device = select_device(options.device)
     runtime = load_runtime(weights, device, half=options.half, augment=options.augment, dnn=options.dnn)
     if options.single_cls:
-        return runtime, ClassMap(dataset.names, [0] * len(runtime.names))
+        return runtime, ClassMap(dataset.names, [0] * len(runtime.names), merged=runtime.names)
     return runtime, map_classes(runtime.names, dataset.names, dataset.description)
 
 

@@ -108,7 +108,7 @@ def _load_network(name: str, options: ExportOptions) -> Network:
         refuse_other_parts(model, name)
     if options.data:  # the output keeps the model's order of classes
         with silence():
-            names, numbers = map_classes(model.names, read_names(options.data), options.data)
+            names, numbers, _ = map_classes(model.names, read_names(options.data), options.data)
         model.names = [
             own if number is None else names[number] for own, number in zip(model.names, numbers, strict=True)
         ]

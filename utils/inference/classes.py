@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from utils.checkpoints.classes import match_classes
 from utils.console import say
@@ -15,6 +15,12 @@ _NAMES_SHOWN = 5
 class ClassMap(NamedTuple):
     names: Sequence[str]
     numbers: Sequence[int | None]  # for each of the model's classes, its place in `names`; None leaves it out
+    merged: Sequence[str] = ()  # the model's names, where --single-cls makes one class of them all
+
+    @classmethod
+    def in_order(cls, names: Sequence[str]) -> Self:
+        """Each of the model's classes keeps its number."""
+        return cls(names, range(len(names)))
 
 
 def map_classes(own: Sequence[str], names: Sequence[str], data: str | Path) -> ClassMap:

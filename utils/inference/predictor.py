@@ -56,7 +56,7 @@ class Predictor:
         classes: ClassMap | None = None,
         tile: int = 0,
     ) -> None:
-        classes = classes or ClassMap(runtime.names, range(len(runtime.names)))
+        classes = classes or ClassMap.in_order(runtime.names)
         self.names, numbers = classes.names, classes.numbers
         wanted = range(len(self.names)) if settings.classes is None else settings.classes
         if unknown := [index for index in wanted if not 0 <= index < len(self.names)]:

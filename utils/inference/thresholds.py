@@ -1,6 +1,6 @@
 """A confidence threshold for each class: the file that val.py writes, and that detect.py and the Python API apply."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -8,10 +8,12 @@ from pydantic import TypeAdapter, ValidationError
 
 from utils.errors import UserError, did_you_mean
 from utils.files import user_path
+from utils.inference.classes import ClassMap
 from utils.options.base import Fraction
 from utils.yaml_file import read_yaml
 
 _THRESHOLD: TypeAdapter[float] = TypeAdapter(Fraction)
+_RENAMING_HINT = " If that is a dataset's name for it, give detect.py that --data, or set `names` in the Python API"
 
 
 def read_thresholds(file: str | Path) -> dict[str, float]:
@@ -23,25 +25,38 @@ def read_thresholds(file: str | Path) -> dict[str, float]:
     return {name: _checked(value, name, path) for name, value in values.items()}
 
 
-def class_thresholds(values: Mapping[Any, Any], names: Sequence[str], default: float, source: str) -> list[float]:
-    """One for each of `names`, from `values` by class name or number. Classes that are left out get `default`.
+def class_thresholds(
+    values: Mapping[Any, Any], classes: ClassMap, model_names: Sequence[str], default: float, source: str
+) -> list[float]:
+    """One for each of `classes`, from `values` by class name or number. Classes that are left out get `default`.
 
-    As everywhere, letter case counts only where it tells two classes apart.
+    A renamed class also goes by the model's name for it. As everywhere, letter case counts only where it tells two
+    classes apart.
     """
-    classes_of: dict[str | int, list[int]] = {index: [index] for index in range(len(names))}
-    folded: dict[str, list[int]] = {}
-    for index, name in enumerate(names):
-        classes_of.setdefault(name, []).append(index)
-        folded.setdefault(name.casefold(), []).append(index)
+    names = classes.names
+    numbers_of: dict[Any, list[int | None]] = {index: [index] for index in range(len(names))}
+    folded: dict[str, list[int | None]] = {}
+    for spellings, places in (model_names, classes.numbers), (names, range(len(names))):  # the second wins
+        pairs = list(zip(spellings, places, strict=True))
+        numbers_of |= _grouped(pairs)
+        folded |= _grouped((name.casefold(), number) for name, number in pairs)
 
-    thresholds: dict[int, float] = {}
+    thresholds: dict[int | None, float] = {}
     for key, value in values.items():
-        if not (classes := classes_of.get(key) or (isinstance(key, str) and folded.get(key.casefold()))):
-            raise UserError(f"{source}: there is no class named {key!r}.{did_you_mean(str(key), names)}")
-        if thresholds.keys() & classes:
+        if not (numbers := numbers_of.get(key) or (isinstance(key, str) and folded.get(key.casefold()))):
+            hint = did_you_mean(str(key), names) or _RENAMING_HINT
+            raise UserError(f"{source}: there is no class named {key!r}.{hint}")
+        if (thresholds.keys() & numbers) - {None}:
             raise UserError(f"{source}: the class {key!r} is given twice")
-        thresholds |= dict.fromkeys(classes, _checked(value, key, source))
+        thresholds |= dict.fromkeys(numbers, _checked(value, key, source))
     return [thresholds.get(index, default) for index in range(len(names))]
+
+
+def _grouped(pairs: Iterable[tuple[str, int | None]]) -> dict[str, list[int | None]]:
+    groups: dict[str, list[int | None]] = {}
+    for name, number in pairs:
+        groups.setdefault(name, []).append(number)
+    return groups
 
 
 def _checked(value: Any, key: str | int, source: str | Path) -> float:
