@@ -176,3 +176,8 @@ def test_a_faulty_file_is_refused_before_any_work(scene, tmp_path, text, message
 def test_min_precision_needs_the_second_pass(scene, tmp_path):
     with pytest.raises(UserError, match="--map-only"):
         validate_in(tmp_path / "val", data=describe(tmp_path), min_precision=0.9, map_only=True, **scene)
+
+
+def test_the_flags_for_detect_include_augment(scene, tmp_path):
+    validate_in(tmp_path / "val", data=describe(tmp_path), augment=True, **scene)
+    assert "detect.py --augment --imgsz 64 " in (tmp_path / "val/thresholds.yaml").read_text()

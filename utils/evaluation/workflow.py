@@ -76,6 +76,8 @@ def _single(options: ValOptions, dataset: Dataset, reader: ImageReader, painter:
     if not options.map_only:
         reader.use_pixel_scale(runtime.preprocessing.pixel_scale)  # detect.py knows no dataset
         validation = validator.as_detected(runtime, validation, _settings(options, DETECT_NMS))
+        if options.augment:
+            validation = replace(validation, detect_flags=f"--augment {validation.detect_flags}")
     per_class = options.verbose or len(dataset.names) < BRIEF_FROM_CLASSES
     print_table(validation.metrics, per_class)
     print_notes(validator, validation)
