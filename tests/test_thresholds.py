@@ -181,3 +181,13 @@ def test_min_precision_needs_the_second_pass(scene, tmp_path):
 def test_the_flags_for_detect_include_augment(scene, tmp_path):
     validate_in(tmp_path / "val", data=describe(tmp_path), augment=True, **scene)
     assert "detect.py --augment --imgsz 64 " in (tmp_path / "val/thresholds.yaml").read_text()
+
+
+@pytest.mark.parametrize("labels", [[], [(2, 6, 6)]], ids=["no labels", "no hits"])
+def test_without_a_hit_the_file_has_the_usual_threshold(scene, tmp_path, capsys, labels):
+    write_scene(tmp_path, "test/a", [(0, 1, 1), (1, 3, 3, 150)], labels=labels)
+    validate_in(tmp_path / "val", data=describe(tmp_path, test="images/test"), task="test", save_json=True, **scene)
+    assert read_yaml(tmp_path / "val/thresholds.yaml") == {"red": 0.25, "green": 0.25, "blue": 0.25}
+    assert "not measured" in capsys.readouterr().err
+    suspects = (tmp_path / "val/suspects.csv").read_text()
+    assert (",red," in suspects, ",green," in suspects) == (True, False)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from utils.evaluation.curves import CONFIDENCES, Curves
+from utils.inference.nms import NmsSettings
 
 MIN_LABELS = 20  # a threshold that is fitted to fewer does worse on new images than the one that all classes share
 
@@ -48,7 +49,8 @@ def advise(curves: Curves, names: Sequence[str], known: Collection[int], min_pre
         merits = (curves.recall + 1e-9 * curves.precision) * (curves.precision >= min_precision) * (curves.recall > 0)
     own = dict(zip(curves.classes, (_best_column(row, curves.lowest) for row in merits), strict=True))
     if min_precision is None:
-        without_labels = without_merit = curves.peak
+        usual = max(int(CONFIDENCES.searchsorted(NmsSettings.conf)), curves.lowest)
+        without_labels = without_merit = curves.peak if curves.f1.any() else usual
     else:  # a class that cannot be measured gets the strictest of the others' thresholds
         without_merit = len(CONFIDENCES) - 1
         without_labels = max((column for column in own.values() if column is not None), default=without_merit)

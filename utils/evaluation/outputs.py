@@ -71,6 +71,9 @@ def print_diagnosis(diagnosis: Diagnosis, per_class: bool) -> None:
     costs = sorted(diagnosis.costs.as_dict().items(), key=lambda item: -item[1])
     say("mAP50 lost to errors: " + ", ".join(f"{kind.replace('_', ' ')} {cost:z.3f}" for kind, cost in costs))
     advice = diagnosis.advice
+    if not diagnosis.metrics.curves.f1.any():
+        warn(f"No detection matches a label, so the thresholds in {THRESHOLDS} are not measured")
+        return
     say(f"{THRESHOLDS} has each class's threshold for {advice.aim}. detect.py takes it as --thresholds")
     if per_class:
         say(text_table(ADVICE_HEADER, [astuple(row)[1:] for row in advice.classes if row.recall is not None]))
