@@ -153,7 +153,7 @@ def test_a_mobile_export_is_scored_and_runs_in_val_and_detect(detector, tmp_path
 def test_ncnn_alone_reads_the_export(tmp_path, half):
     import ncnn
 
-    names = ["007", "고양이: no"]
+    names = ["007", "08", "1e3", "고양이: no"]
     model = lively_model(two_levels(), names).requires_grad_(False)
     export.run(weights=saved(model, tmp_path / "best.pt"), include="ncnn", imgsz=[48, 80], half=half)
     folder, images = tmp_path / "best_ncnn_model", pictures(1, 48, 80)

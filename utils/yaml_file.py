@@ -50,13 +50,18 @@ class _TypedLoader(_TextLoader):
         return int(node.value)  # PyYAML reads 010 as eight
 
 
+class _Dumper(yaml.SafeDumper):
+    """Also quotes text that only YAML 1.2 reads as a number, such as `08` and `1e3`."""
+
+
 for _tag, _pattern in {
     "null": r"~|null|Null|NULL",
     "bool": r"true|True|TRUE|false|False|FALSE",
     "int": r"[-+]?[0-9]{1,30}",
     "float": r"[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?",
 }.items():
-    _TypedLoader.add_implicit_resolver(f"tag:yaml.org,2002:{_tag}", re.compile(f"^(?:{_pattern})$"), None)
+    for _kind in _TypedLoader, _Dumper:
+        _kind.add_implicit_resolver(f"tag:yaml.org,2002:{_tag}", re.compile(f"^(?:{_pattern})$"), None)
 _TypedLoader.add_constructor("tag:yaml.org,2002:int", _TypedLoader.construct_decimal)
 
 
@@ -103,7 +108,7 @@ def parse_yaml(content: str | bytes, source: str, *, as_text: bool = False) -> A
 
 
 def write_yaml(path: Path, values: dict[str, Any]) -> None:
-    path.write_text(yaml.safe_dump(values, sort_keys=False, allow_unicode=True), encoding="utf-8")
+    path.write_text(yaml.dump(values, Dumper=_Dumper, sort_keys=False, allow_unicode=True), encoding="utf-8")
 
 
 def _odd_spaces(content: str | bytes) -> str:
