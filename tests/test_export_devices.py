@@ -122,6 +122,21 @@ def test_int8_is_calibrated_on_train_at_the_models_pixel_scale(detector, tmp_pat
     np.testing.assert_allclose(seen, np.full((1, 1, 3, 64, 64), 0.25), atol=0.005)
 
 
+def test_a_model_that_was_trained_with_single_cls_is_scored_as_one_class(detector, tmp_path, capsys):
+    write_scene(tmp_path, "val/a", [(0, 1, 1), (0, 4, 2)], labels=[(1, 1, 1), (2, 4, 2)])
+    [file] = export.run(weights=save_detector(detector, ["item"], sees=[0]), include="ncnn", imgsz=64, data="data.yaml")
+    assert printed_scores(capsys.readouterr().out) == [(0, 100, 100)]
+    assert load_exported(tmp_path / file, CPU).names == ["item"]
+
+
+def test_skip_bad_scores_an_export_without_the_faulty_images(detector, tmp_path, capsys):
+    (tmp_path / "images/val/broken.png").write_text("not an image")
+    with pytest.raises(UserError, match="pass --skip-bad"):
+        export.run(weights=detector, include="ncnn", data="data.yaml")
+    export.run(weights=detector, include="ncnn", data="data.yaml", skip_bad=True)
+    assert printed_scores(capsys.readouterr().out) == [(0, 100, 100)]
+
+
 def test_an_export_that_finds_nothing_on_val_fails_and_leaves_no_file(detector, tmp_path, monkeypatch):
     [blind] = export.run(weights=save_detector(tmp_path / "blind.pt", sees=()), include="onnx", imgsz=64)
     monkeypatch.setattr(workflow, "write_int8", lambda network, images, path, *_: shutil.copy(blind, path))

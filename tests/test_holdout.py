@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from PIL import Image, ImageEnhance, ImageOps
 
+import export
 import train
 import val
 from tests.dataset_files import load, refusal, write
@@ -170,6 +171,8 @@ def test_weights_are_never_scored_on_their_training_images(tmp_path, new_machine
     data = add(tmp_path / "set", {}, share=0.5)
     val.run(data=data, weights=weights, project=tmp_path, name="val", noplots=True, save_txt=True, conf_thres=0.0)
     assert {path.stem for path in (tmp_path / "val/labels").iterdir()} == held
+    assert "the weights were trained on them: 6" in capsys.readouterr().out
+    export.run(data=data, weights=weights, include="ncnn")
     assert "the weights were trained on them: 6" in capsys.readouterr().out
 
     for name in held:

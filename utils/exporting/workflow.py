@@ -4,6 +4,7 @@ import tempfile
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
+from functools import cache, partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,10 +14,11 @@ from torch import Tensor
 from utils.checkpoints.loading import build_model, load_checkpoint
 from utils.console import say, silence, warn
 from utils.datasets.description import read_names
-from utils.datasets.scan import load_dataset
+from utils.datasets.scan import SINGLE_CLASS_NAME, load_dataset
 from utils.datasets.split import Dataset
 from utils.devices import select_device
 from utils.errors import UserError, require_extra
+from utils.evaluation.unseen import without_trained_images
 from utils.exporting.accuracy import AccuracyCheck, Scores
 from utils.exporting.checking import (
     check_detections,
@@ -70,9 +72,11 @@ def export(options: ExportOptions) -> list[Path]:
         if user_path(name).resolve() in targets:
             raise UserError(f"An export would replace {name}. Give another --output")
 
-    dataset = _load_dataset(options)
+    load_once = cache(partial(_load_dataset, options))
     for name, formats in zip(options.weights, paths, strict=True):
-        exporter = _Exporter(_load_network(name, options), dataset, options, device)
+        network = _load_network(name, options)
+        dataset = load_once(single_cls=network.model.names == [SINGLE_CLASS_NAME])
+        exporter = _Exporter(network, dataset and without_trained_images(dataset, [name]), options, device)
         for kind, path in zip(options.include, formats, strict=True):
             with failing_as(f"The {kind} export of {name} failed"), exact_float32():
                 difference, scores = exporter.write_checked(kind, path, options)
@@ -90,11 +94,12 @@ def _path(name: str, kind: Format, options: ExportOptions) -> Path:
     return folder / f"{Path(name).stem}{'_int8' if options.int8 else ''}{WRITERS[kind].ending}"
 
 
-def _load_dataset(options: ExportOptions) -> Dataset | None:
+def _load_dataset(options: ExportOptions, *, single_cls: bool) -> Dataset | None:
     """Where some export is scored. The others need only the names in --data, and none of its images."""
     if not (options.data and any(map(options.is_scored, options.include))):
         return None
-    dataset = load_dataset(options.data, ["train", "val"] if options.int8 else ["val"])
+    splits = ["train", "val"] if options.int8 else ["val"]
+    dataset = load_dataset(options.data, splits, single_cls=single_cls, skip_bad=options.skip_bad)
     if options.int8 and dataset.splits["val"].overlaps_train:
         warn("The images of val are also in train, so int8 is scored on images that it may be calibrated on")
     return dataset
@@ -106,9 +111,11 @@ def _load_network(name: str, options: ExportOptions) -> Network:
     model = network.model
     if "yolov5" in options.include:
         refuse_other_parts(model, name)
-    if options.data:  # the output keeps the model's order of classes
+    names = read_names(options.data) if options.data else []
+    is_merged = model.names == [SINGLE_CLASS_NAME] and len(names) > 1  # trained with --single-cls
+    if names and not is_merged:  # the output keeps the model's order of classes
         with silence():
-            names, numbers, _ = map_classes(model.names, read_names(options.data), options.data)
+            numbers = map_classes(model.names, names, options.data).numbers
         model.names = [
             own if number is None else names[number] for own, number in zip(model.names, numbers, strict=True)
         ]

@@ -30,6 +30,8 @@ class ExportOptions(Options):
     """Any of onnx, torchscript, openvino, ncnn, tflite, and yolov5: a .pt file that YOLOv5 itself opens"""
     data: Text = ""
     """Dataset YAML whose class names replace the model's own; int8, ncnn and tflite are scored on its val images"""
+    skip_bad: bool = False
+    """Calibrate and score without the faulty images of --data"""
     imgsz: Annotated[Sides | None, IMGSZ_FLAG] = None
     """The input's size in pixels: one number, or height and width; by default the training size, or 640"""
     batch_size: Annotated[int, Field(ge=1, le=MAX_BATCH_SIZE)] = 1
