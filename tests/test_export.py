@@ -30,7 +30,7 @@ from utils.errors import UserError
 from utils.exporting import onnx_nms, workflow
 from utils.inference.backends import import_onnxruntime, openvino_core
 from utils.inference.exported import Exported, load_exported
-from utils.inference.runtime import Network
+from utils.inference.runtime import LoadedModel
 from utils.yaml_file import write_yaml
 
 pytestmark = pytest.mark.filterwarnings("ignore:`torch.jit")
@@ -234,7 +234,7 @@ def test_data_replaces_the_names(weights, tmp_path):
 def test_a_wrong_export_fails_and_leaves_no_file(weights, tmp_path, monkeypatch, kind, half):
     writer = workflow.WRITERS[kind]
     other = lively_model(two_levels(), NAMES, seed=1)
-    wrong = writer._replace(write=lambda network, *rest: writer.write(Network(other), *rest))
+    wrong = writer._replace(write=lambda network, *rest: writer.write(LoadedModel(other), *rest))
     monkeypatch.setitem(workflow.WRITERS, kind, wrong)
     with pytest.raises(UserError, match=f"The {kind} export of .* failed .*its output differs"):
         exported(weights, tmp_path, kind, half=half)

@@ -28,7 +28,7 @@ class TrackedRun(NamedTuple):
         return f"{folder.parent.name}/{folder.name}"
 
 
-class Tracker(Protocol):
+class TrackerClient(Protocol):
     """Is made from the run, the id that it had before or None, and the count of epochs that were logged under it."""
 
     id: str | None
@@ -155,7 +155,7 @@ class _Wandb:
 
 
 # By the name of the option, which is also that of the extra and of its module.
-TRACKERS: dict[str, Callable[[TrackedRun, str | None, int], Tracker]] = {
+TRACKERS: dict[str, Callable[[TrackedRun, str | None, int], TrackerClient]] = {
     "tensorboard": _TensorBoard,
     "mlflow": _Mlflow,
     "wandb": _Wandb,

@@ -15,7 +15,7 @@ from utils.files import replacing
 from utils.hyp import Hyp
 from utils.options.train import TrainOptions
 from utils.plugins import describe_fault
-from utils.trackers import TRACKERS, Ending, Row, TrackedRun, Tracker
+from utils.trackers import TRACKERS, Ending, Row, TrackedRun, TrackerClient
 from utils.wording import counted
 from utils.yaml_file import read_yaml, write_yaml
 
@@ -105,7 +105,7 @@ class _Feed:
 
     def __init__(self, name: str, run: TrackedRun) -> None:
         self.name, self.run, self.file = name, run, run.folder / BOOKMARKS
-        self._tracker: Tracker | None = None
+        self._tracker: TrackerClient | None = None
         self._sent = self._failures = self._next_try = 0
         self._warned: set[str] = set()
 

@@ -21,7 +21,7 @@ from utils.inference.classes import ClassMap
 from utils.inference.nms import NmsSettings
 from utils.inference.predictor import Predictor
 from utils.inference.preprocessing import size_text
-from utils.inference.runtime import Network, NetworkRuntime, Runtime, make_runtime, open_weights
+from utils.inference.runtime import LoadedModel, NetworkRuntime, Runtime, make_runtime, open_weights
 from utils.inference.thresholds import class_thresholds, read_thresholds
 from utils.media.frames import MAX_IMAGE_DOWNLOAD
 from utils.media.images import read_image, to_rgb
@@ -94,7 +94,7 @@ class Detector:
     nms: NmsKind = "iou"
 
     def __init__(
-        self, models: Sequence[Network | Path], device: Device = None, *, half: bool = False, dnn: bool = False
+        self, models: Sequence[LoadedModel | Path], device: Device = None, *, half: bool = False, dnn: bool = False
     ) -> None:
         self._models, self._half, self._dnn = models, half, dnn
         self._thresholds: dict[Any, Any] = {}

@@ -9,7 +9,7 @@ from utils.checkpoints.transfer import transfer_weights
 from utils.console import say, silence
 from utils.detection.api import Detector, Device, Files, as_device, load
 from utils.errors import UserError
-from utils.inference.runtime import Network
+from utils.inference.runtime import LoadedModel
 from utils.plugins import load_plugins
 
 STOCK_CHANNELS, STOCK_CLASSES = 3, 80
@@ -48,7 +48,7 @@ def stock(name: str) -> Callable[..., Detector | Model]:
         if pretrained:
             with silence(not _verbose):
                 say(transfer_weights(model, load_checkpoint(f"{name}.pt"), keep_anchors=True).summary)
-        return Detector([Network(model)], device) if autoshape else model.to(as_device(device))
+        return Detector([LoadedModel(model)], device) if autoshape else model.to(as_device(device))
 
     create.__name__ = create.__qualname__ = name
     return create

@@ -10,7 +10,7 @@ from utils.datasets.split import Dataset
 from utils.evaluation.validation import Validator
 from utils.inference.classes import map_classes
 from utils.inference.preprocessing import Size
-from utils.inference.runtime import ExportedRuntime, Network, NetworkRuntime, Runtime
+from utils.inference.runtime import ExportedRuntime, LoadedModel, NetworkRuntime, Runtime
 
 NOTABLE_LOSS = 2.0  # points of mAP50-95; int8 usually loses under 1
 
@@ -32,7 +32,7 @@ class Scores(NamedTuple):
 class AccuracyCheck:
     """The model is scored on the same canvas as the export, so that only the conversion makes a difference."""
 
-    def __init__(self, network: Network, dataset: Dataset, size: Size, device: torch.device) -> None:
+    def __init__(self, network: LoadedModel, dataset: Dataset, size: Size, device: torch.device) -> None:
         self.network, self.device = network, device
         with silence():
             classes = map_classes(network.model.names, dataset.names, dataset.description)

@@ -22,7 +22,7 @@ from utils.console import progress
 from utils.datasets.split import Split
 from utils.exporting.writers import INPUT, save_openvino, to_onnx
 from utils.inference.backends import import_onnxruntime
-from utils.inference.runtime import Network, network_input
+from utils.inference.runtime import LoadedModel, network_input
 from utils.loading.tiles import tile_split
 from utils.options.export import ExportOptions
 
@@ -34,7 +34,7 @@ SILU_FLOOR = -8.0  # below this, SiLU is within 0.003 of zero
 BETWEEN_CONVOLUTIONS = ["Clip", "Sigmoid", "Mul", "Add", "Concat", "MaxPool", "Resize"]
 
 
-def write_int8(network: Network, images: Tensor, path: Path, options: ExportOptions, train: Split) -> None:
+def write_int8(network: LoadedModel, images: Tensor, path: Path, options: ExportOptions, train: Split) -> None:
     """Replace the float export at `path`.
 
     The head stays in float, since its outputs are the boxes. So does the first layer: on x86 CPUs without VNNI, sums of
@@ -74,7 +74,7 @@ def write_int8(network: Network, images: Tensor, path: Path, options: ExportOpti
         path.write_bytes(graph.SerializeToString())
 
 
-def _with_silu_floor(network: Network) -> Network:
+def _with_silu_floor(network: LoadedModel) -> LoadedModel:
     """Spend none of the 256 steps on values that SiLU erases. The quantizer turns each clip into its range."""
     model = copy.deepcopy(network.model)
     for block in list(model.model[1:].modules()):

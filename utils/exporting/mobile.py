@@ -19,7 +19,7 @@ from models.levels import OBJECTNESS, decode_boxes
 from models.yolo import Model
 from utils.exporting.writers import metadata_of
 from utils.inference.backends import NCNN_METADATA, TFLITE_METADATA, quiet_tracing
-from utils.inference.runtime import Network
+from utils.inference.runtime import LoadedModel
 from utils.options.export import ExportOptions
 from utils.yaml_file import write_yaml
 
@@ -75,7 +75,7 @@ def _without_slices(block: Focus) -> None:
     block.forward = lambda x: block.conv(functional.pixel_unshuffle(x, 2))  # type: ignore[method-assign]
 
 
-def write_ncnn(network: Network, images: Tensor, folder: Path, options: ExportOptions) -> None:
+def write_ncnn(network: LoadedModel, images: Tensor, folder: Path, options: ExportOptions) -> None:
     import pnnx
 
     with tempfile.TemporaryDirectory(dir=folder.parent) as scratch, quiet_tracing():
@@ -96,7 +96,7 @@ def write_ncnn(network: Network, images: Tensor, folder: Path, options: ExportOp
     write_yaml(folder / NCNN_METADATA, metadata_of(network, images))
 
 
-def write_tflite(network: Network, images: Tensor, path: Path, options: ExportOptions) -> None:
+def write_tflite(network: LoadedModel, images: Tensor, path: Path, options: ExportOptions) -> None:
     with warnings.catch_warnings(action="ignore"), redirect_stdout(io.StringIO()):  # it prints each of its steps
         import litert_torch
 

@@ -35,7 +35,7 @@ from utils.files import user_path
 from utils.inference.classes import map_classes
 from utils.inference.exported import NCNN_SUFFIX, OPENVINO_SUFFIX, failing_as, is_exported, load_exported
 from utils.inference.nms import NmsSettings
-from utils.inference.runtime import Network, open_weights
+from utils.inference.runtime import LoadedModel, open_weights
 from utils.options.export import ExportOptions, Format
 
 MAX_INPUT_PIXELS = 1 << 26  # in the whole batch: 160 images of 640 px
@@ -43,7 +43,7 @@ MAX_INPUT_PIXELS = 1 << 26  # in the whole batch: 160 images of 640 px
 
 class Writer(NamedTuple):
     ending: str
-    write: Callable[[Network, Tensor, Path, ExportOptions], None]
+    write: Callable[[LoadedModel, Tensor, Path, ExportOptions], None]
     modules: tuple[str, ...] = ()  # that it needs, from the extra of the format's name
 
 
@@ -105,9 +105,9 @@ def _load_dataset(options: ExportOptions, *, single_cls: bool) -> Dataset | None
     return dataset
 
 
-def _load_network(name: str, options: ExportOptions) -> Network:
+def _load_network(name: str, options: ExportOptions) -> LoadedModel:
     network = open_weights(name)
-    assert isinstance(network, Network)
+    assert isinstance(network, LoadedModel)
     model = network.model
     if "yolov5" in options.include:
         refuse_other_parts(model, name)
@@ -125,7 +125,9 @@ def _load_network(name: str, options: ExportOptions) -> Network:
 class _Exporter:
     """Writes one network in any format."""
 
-    def __init__(self, network: Network, dataset: Dataset | None, options: ExportOptions, device: torch.device) -> None:
+    def __init__(
+        self, network: LoadedModel, dataset: Dataset | None, options: ExportOptions, device: torch.device
+    ) -> None:
         size = network.preprocessing.announce_size(options.imgsz, int(network.model.stride.max()))
         if options.batch_size * size[0] * size[1] > MAX_INPUT_PIXELS:
             raise UserError(f"The input may have {MAX_INPUT_PIXELS:,} pixels in all. For more, export with --dynamic")

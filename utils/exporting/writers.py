@@ -18,7 +18,7 @@ from utils.inference.backends import (
     openvino_core,
     quiet_tracing,
 )
-from utils.inference.runtime import Network
+from utils.inference.runtime import LoadedModel
 from utils.options.export import DEFAULT_OPSET, INT8_OPSET, ExportOptions
 
 if TYPE_CHECKING:
@@ -42,7 +42,7 @@ class _Deployed(nn.Module):
         return (self.network(images)[0].to(images.dtype),)  # v6.1's callers take item 0
 
 
-def write_torchscript(network: Network, images: Tensor, path: Path, options: ExportOptions) -> None:
+def write_torchscript(network: LoadedModel, images: Tensor, path: Path, options: ExportOptions) -> None:
     dtype = torch.float16 if options.half else torch.float32
     metadata = {"shape": images.shape, "names": network.model.names, "dynamic": options.dynamic} | _facts(network)
     with quiet_tracing():
@@ -54,11 +54,11 @@ def write_torchscript(network: Network, images: Tensor, path: Path, options: Exp
                 archive.writestr(record.filename, whole.read(record), record.compress_type)
 
 
-def write_onnx(network: Network, images: Tensor, path: Path, options: ExportOptions) -> None:
+def write_onnx(network: LoadedModel, images: Tensor, path: Path, options: ExportOptions) -> None:
     path.write_bytes(to_onnx(network, images, options, half=options.half).SerializeToString())
 
 
-def write_openvino(network: Network, images: Tensor, folder: Path, options: ExportOptions) -> None:
+def write_openvino(network: LoadedModel, images: Tensor, folder: Path, options: ExportOptions) -> None:
     save_openvino(to_onnx(network, images, options, half=False), folder, half=options.half)
 
 
@@ -70,7 +70,7 @@ def save_openvino(graph: "ModelProto", folder: Path, *, half: bool) -> None:
     import_openvino().save_model(converted, folder / f"{folder.name.rsplit('_', 2)[0]}.xml", compress_to_fp16=half)
 
 
-def to_onnx(network: Network, images: Tensor, options: ExportOptions, *, half: bool) -> "ModelProto":
+def to_onnx(network: LoadedModel, images: Tensor, options: ExportOptions, *, half: bool) -> "ModelProto":
     import onnx
 
     dtype = torch.float16 if half else torch.float32
@@ -93,11 +93,11 @@ def to_onnx(network: Network, images: Tensor, options: ExportOptions, *, half: b
     return graph
 
 
-def metadata_of(network: Network, images: Tensor) -> dict[str, Any]:
+def metadata_of(network: LoadedModel, images: Tensor) -> dict[str, Any]:
     return {"names": dict(enumerate(network.model.names)), "imgsz": list(images.shape[2:])} | _facts(network)
 
 
-def _facts(network: Network) -> dict[str, Any]:
+def _facts(network: LoadedModel) -> dict[str, Any]:
     """What every format carries in the same form."""
     optional = {"pixel_scale": network.preprocessing.pixel_scale, "tile": network.preprocessing.tile}
     return {"stride": int(network.model.stride.max())} | {key: value for key, value in optional.items() if value}

@@ -23,7 +23,7 @@ from models.yolo import Model
 from utils.console import say, warn
 from utils.errors import UserError
 from utils.inference.preprocessing import size_text
-from utils.inference.runtime import Network
+from utils.inference.runtime import LoadedModel
 from utils.options.export import ExportOptions
 from utils.options.inference import DEFAULT_IMGSZ
 
@@ -75,7 +75,7 @@ def refuse_other_parts(model: Model, name: str) -> None:
         raise UserError(f"{name} has parts that YOLOv5 lacks: {parts}. Export it as ONNX or TorchScript instead")
 
 
-def write_yolov5(network: Network, images: Tensor, path: Path, options: ExportOptions) -> None:
+def write_yolov5(network: LoadedModel, images: Tensor, path: Path, options: ExportOptions) -> None:
     """As a finished run of YOLOv5 leaves it. `preprocessing` is ours, and YOLOv5 ignores it."""
     size, pixel_scale = (images.shape[2], images.shape[3]), network.preprocessing.pixel_scale
     saved = {

@@ -41,7 +41,7 @@ class Runtime(Protocol):
         ...
 
 
-class Network(NamedTuple):
+class LoadedModel(NamedTuple):
     """What inference needs of a checkpoint."""
 
     model: Model
@@ -198,7 +198,7 @@ def load_runtime(
     return make_runtime([open_weights(name) for name in weights], device, half=half, augment=augment, dnn=dnn)
 
 
-def open_weights(name: str | Path) -> Network | Path:
+def open_weights(name: str | Path) -> LoadedModel | Path:
     """A checkpoint's model, or the path of an exported one."""
     from utils.inference.exported import is_exported
 
@@ -206,17 +206,17 @@ def open_weights(name: str | Path) -> Network | Path:
     if is_exported(path):
         return path
     checkpoint = load_checkpoint(name)
-    return Network(build_model(checkpoint), Preprocessing.of(checkpoint))
+    return LoadedModel(build_model(checkpoint), Preprocessing.of(checkpoint))
 
 
 def make_runtime(
-    models: Sequence[Network | Path], device: torch.device, *, half: bool, augment: bool, dnn: bool
+    models: Sequence[LoadedModel | Path], device: torch.device, *, half: bool, augment: bool, dnn: bool
 ) -> Runtime:
     members: list[Runtime] = []
     if dnn and not any(isinstance(model, Path) and model.suffix.lower() == ".onnx" for model in models):
         raise UserError("--dnn runs ONNX files. Make one with export.py --include onnx")
     for model in models:
-        if isinstance(model, Network):
+        if isinstance(model, LoadedModel):
             members.append(NetworkRuntime(model.model, device, model.preprocessing, half=half, augment=augment))
         elif augment:
             raise UserError(f"--augment needs .pt weights, and {model} is an exported model")
