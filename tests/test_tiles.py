@@ -1,5 +1,7 @@
 """Large images in tiles: the grid, the seams, and tiles in detect.py, val.py, the API and training."""
 
+from itertools import product
+
 import numpy as np
 import pytest
 import torch
@@ -69,6 +71,17 @@ def test_objects_of_any_size_come_back_once_and_whole(seed, whole_image_helps):
     merged = merge_views(found, windows, 0.45, agnostic=False)
     assert as_set(merged[:, [0, 1, 2, 3, 5]]) == as_set(objects)
     assert (np.diff(merged[:, 4]) <= 0).all()
+
+
+@pytest.mark.parametrize("error", [0, 2])
+def test_an_object_that_fills_the_overlap_is_found(error):
+    """Both tiles see it end near their edge. With `error`, they disagree by some pixels."""
+    windows = view_windows((640, 1152), (640, 640))  # the tiles share x from 512 to 640
+    for left, right in product(range(508, 536, 3), range(618, 646, 3)):
+        boxes = [np.array([[left + shift, 10, right + shift, 90, 0]]) for shift in (error, -error)]
+        found = [*map(seen_in, windows[:2], boxes), np.zeros((0, 6), np.float32)]
+        (merged,) = merge_views(found, windows, 0.45, agnostic=False)
+        assert merged[:4] == pytest.approx([left, 10, right, 90], abs=4 * error)
 
 
 def merged_pair(left, right, whole=(), agnostic=False):

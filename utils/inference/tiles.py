@@ -41,8 +41,10 @@ def merge_views(found: Sequence[np.ndarray], windows: np.ndarray, iou: float, ag
     edge, is_tile = EDGE_SHARE * tile_side, view < len(windows) - 1
     cut = (windows != windows[-1])[view] & (abs(rows[:, :4] - windows[view]) < edge)  # (n, 4), for each side
 
-    # The next tile sees all of a sliver, and more. And in the shrunk image, the model mistakes small things for others.
-    is_sliver = ((cut[:, :2] | cut[:, 2:]) & (sides < _overlap(windows[:-1]) - edge)).any(1)
+    # A sliver begins well inside the next tile, which sees it whole or sees more of it.
+    depths = abs(rows[:, [2, 3, 0, 1]] - windows[view])  # from each of the view's edges to the box's far side
+    is_sliver = (cut & (depths < np.tile(_overlap(windows[:-1]), 2) - 2 * edge)).any(1)
+    # In the shrunk image, the model mistakes small things for others.
     useful = np.where(is_tile, ~is_sliver, sides.max(1) > tile_side)
     rows, view, cut, is_tile = rows[useful], view[useful], cut[useful], is_tile[useful]
 
