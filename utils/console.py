@@ -37,7 +37,7 @@ def write(message: str, stream: TextIO | None) -> None:
 
 
 def progress(items: Iterable[Item] | None, description: str, **settings: Any) -> "tqdm[Item]":
-    """A bar that vanishes when done, and is left out of logs that are no terminal."""
+    """A bar that vanishes when done, and is left out of logs that are not a terminal."""
     settings = {"leave": False, "dynamic_ncols": True, "disable": _silenced.get() or None} | settings
     bar: tqdm[Any] = tqdm(items, description, **settings)
     return bar

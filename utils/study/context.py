@@ -86,7 +86,7 @@ def design_notes(options: CompareOptions, arms: Sequence[Arm], networks: Sequenc
     if registered := [arm.label for arm in arms if arm.is_registered]:
         notes.append(f"Repeating the study needs your own loss or assigner, for {_some_of(registered)}.")
     if options.score_on == "val+test":
-        notes.append("The test images help to decide, so they are no independent check of the choice.")
+        notes.append("The test images help to decide, so they cannot also check the choice.")
     return notes
 
 

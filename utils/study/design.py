@@ -86,7 +86,7 @@ def _from_file(path: Path) -> Design:
         if not name.strip() or " + " in name:
             raise UserError(f"{path}: a change needs a name without ' + ', which joins the changes of an arm")
         if name == BASELINE:
-            raise UserError(f"{path}: '{BASELINE}' is no change. Put it beside 'changes', and not under it")
+            raise UserError(f"{path}: '{BASELINE}' is not a change. Put it beside 'changes', and not under it")
     names = list(file.changes)
     if (count := 2 ** min(len(names), 30) if file.combine == "all" else len(names) + 1) > MAX_ARMS:
         raise UserError(f"{path}: its changes make {count:,} arms or more, and a study may have {MAX_ARMS}")
