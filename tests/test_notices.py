@@ -11,11 +11,14 @@ from utils.training.history import History
 from utils.training.notices import closing_notices
 
 
-def notices(maps, start=None, warmup_steps=10):
+def notices(maps, start=None, warmup_steps=10, planned=None, closing=0):
     """For a run with these mAPs, where None is an epoch without validation."""
     rows = [{} if value is None else {"metrics/mAP_0.5:0.95": value} for value in maps]
     history = History(rows, maps.index(max(filter(None, maps))), start_map=start)
-    recipe = SimpleNamespace(steps_per_epoch=10, warmup_steps=warmup_steps, rate_keys="lr0")
+    options = SimpleNamespace(epochs=planned or len(maps))
+    recipe = SimpleNamespace(
+        options=options, steps_per_epoch=10, warmup_steps=warmup_steps, closing_epochs=closing, rate_keys="lr0"
+    )
     return " ".join(closing_notices(history, recipe))
 
 
@@ -24,6 +27,9 @@ def notices(maps, start=None, warmup_steps=10):
     [
         ([0.30, 0.28, 0.29], {"start": 0.35}, "did harm"),
         ([0.01, 0.02, 0.05], {"warmup_steps": 100}, "ended in its warm-up, after 30 of its 100 steps"),
+        ([0.01, 0.02, 0.05], {"warmup_steps": 100, "planned": 3}, "Train for more --epochs"),
+        ([0.05, 0.02, 0.01], {"warmup_steps": 100, "planned": 300}, "Raise --patience"),
+        ([0.5, 0.4, 0.4], {"planned": 8, "closing": 2}, "before its last 2 epochs"),
         ([0.1, 0.2, 0.3, 0.4, 0.5, 0.6], {}, "from 0.400 by epoch 4 to 0.600 at epoch 6"),
         ([None, None, 0.3, None, None, 0.6], {}, "from 0.300 by epoch 3"),
     ],
@@ -43,6 +49,11 @@ def test_what_gets_a_notice(maps, settings, expected):
 )
 def test_what_gets_none(maps, start):
     assert not notices(maps, start)
+
+
+@pytest.mark.parametrize("closing", [0, 2])
+def test_an_early_stop_that_skipped_no_change_of_mosaic_gets_none(closing):
+    assert not notices([0.5, 0.4, 0.4], planned=4, closing=closing)
 
 
 def test_a_run_that_spoils_good_weights_says_so(coco128, yolov5n, tmp_path, capsys):
