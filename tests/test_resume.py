@@ -139,6 +139,8 @@ def test_what_is_no_run_is_refused(stopped, tmp_path):
     for path in stopped / "weights/best.pt", tmp_path / "gone/weights/last.pt", tmp_path:
         with pytest.raises(UserError, match=r"--resume takes|no run"):
             train.run(resume=path)
+    with pytest.raises(UserError, match="exp7 does not exist"):
+        train.run(resume=tmp_path / "exp7")
     with exclusively(stopped), pytest.raises(UserError, match="Another process"):
         train.run(resume=stopped)
 

@@ -91,5 +91,7 @@ def _named_folder(given: TrainOptions) -> RunFolder:
         return RunFolder(path)
     place = path.absolute() if len(path.parts) < 3 else path
     if place.parts[-2:] != ("weights", "last.pt"):
+        if not path.exists():
+            raise UserError(f"There is no run to resume: {path} does not exist")
         raise UserError(f"--resume takes a run folder or its weights/last.pt, not {path}. {_FRESH_START} {path}")
     return RunFolder(place.parents[1])
