@@ -13,7 +13,7 @@ import torch
 from models.levels import Level
 from utils.boxes import Letterbox, crops, fitted_size
 from utils.console import say, warn
-from utils.errors import UserError
+from utils.errors import OutOfMemory, UserError
 from utils.inference.classes import ClassMap
 from utils.inference.nms import NmsSettings, suppress
 from utils.inference.runtime import Runtime
@@ -130,7 +130,9 @@ class Predictor:
                 found, levels = self._run(canvases[part])
             except torch.OutOfMemoryError:
                 if count == 1 or self.runtime.batch_size:
-                    raise UserError("The model's input does not fit in the GPU's memory. Use a smaller size") from None
+                    raise OutOfMemory(
+                        "The model's input does not fit in the GPU's memory. Use a smaller size"
+                    ) from None
                 self._fitting = count // 2
                 say(f"A batch of {count} does not fit in the GPU's memory, so the batch size is {self._fitting}")
                 continue

@@ -59,10 +59,15 @@ def train(
         data = data or TrainingData.load(
             options, resumed=resumed.folder.last if resumed and resumed.checkpoint else None
         )
-        if resumed and resumed.checkpoint:
-            run = resumed_run(options, hyp, data, ranks, resumed.checkpoint)
-        else:
-            run = new_run(options, hyp, data, ranks, scores_start=not map_only)
+        try:
+            if resumed and resumed.checkpoint:
+                run = resumed_run(options, hyp, data, ranks, resumed.checkpoint)
+            else:
+                run = new_run(options, hyp, data, ranks, scores_start=not map_only)
+        except torch.OutOfMemoryError:
+            raise OutOfMemory(
+                "The GPU has no room for the model. Free its memory, or choose another --device"
+            ) from None
 
         # Only now, when nothing more can be refused, does the run get a folder.
         folder = resumed.folder if resumed else ranks.broadcast(lambda: _new_folder(options))
