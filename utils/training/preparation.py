@@ -54,17 +54,18 @@ def new_run(options: TrainOptions, hyp: Hyp, data: TrainingData, ranks: Ranks, *
         batch = make_batch(Augmenter(recipe.split, images, hyp), replace(planner, rank=0, world=1).plan(0)[0])
         restore_norms(model, batch.images.permute(0, 3, 1, 2) / 255)
 
+    trained = _runnable_model(start) if start else None
     if isinstance(recipe, AutoRecipe):
         known = 0.0
-        if start and hyp.pretrained_lr is None:
-            known = ranks.broadcast(lambda: familiarity(NetworkRuntime(build_model(start), ranks.device), images))
+        if trained and hyp.pretrained_lr is None:
+            known = ranks.broadcast(lambda: familiarity(NetworkRuntime(trained, ranks.device), images))
             say(f"Familiarity: the starting weights find the training labels with a mean confidence of {known:.2f}")
         recipe = recipe.with_rates(known)
     knows_classes = len(transfer.classes) == model.head.nc
     new_parameters = transfer.new_parameters | (set() if knows_classes else output_parameters(model))
     run = _assemble(model, recipe, planner, data, ranks, new_parameters, reason)
-    if scores_start and start:
-        run.score_start(start)
+    if scores_start and trained:
+        run.score_start(trained)
     return run
 
 
@@ -80,6 +81,15 @@ def resumed_run(options: TrainOptions, hyp: Hyp, data: TrainingData, ranks: Rank
     ending = ". It is finished; a larger --epochs or --patience extends it" if run.finished else ""
     say(f"Resuming after {len(run.history.rows)} of {options.epochs} epochs{ending}")
     return run
+
+
+def _runnable_model(start: Checkpoint) -> Model | None:
+    """With --cfg, layers may come from a model that we cannot build, such as a segmentation model or a fork's."""
+    try:
+        return build_model(start)
+    except UserError:
+        say("The starting weights cannot be run as they are, so their fit to the data is not measured")
+        return None
 
 
 def _plan(options: TrainOptions, hyp: Hyp, model: Model, data: TrainingData, ranks: Ranks) -> tuple[Recipe, Planner]:

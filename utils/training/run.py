@@ -12,9 +12,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from models.yolo import Model
 from utils.checkpoints.classes import match_classes
 from utils.checkpoints.format import Checkpoint
-from utils.checkpoints.loading import build_model, load_checkpoint
+from utils.checkpoints.loading import load_checkpoint
 from utils.console import say, warn
 from utils.datasets.split import OVERLAP_NOTE
 from utils.errors import UserError
@@ -89,13 +90,13 @@ class Run:
             raise UserError(f"--epochs {self.options.epochs} is fewer than the {done} that this run has finished")
         self.learner.load_state_dict(state["learner"])
 
-    def score_start(self, start: Checkpoint) -> None:
+    def score_start(self, start: Model) -> None:
         """Validate the starting weights as they are in their file, if they have all the classes by name."""
         names = self.data.dataset.names
         if len(numbers := match_classes(start.names, names)) == len(names):
             validator = copy.copy(self.validator)
             validator.classes = ClassMap(names, [numbers.get(index) for index in range(len(start.names))])
-            self.history.start_map = float(validator(NetworkRuntime(build_model(start), self.ranks.device)).metrics.map)
+            self.history.start_map = float(validator(NetworkRuntime(start, self.ranks.device)).metrics.map)
             say(f"The starting weights have mAP50-95 {self.history.start_map:.4f} on val")
 
     def epochs(self, folder: RunFolder, painter: Painter | None) -> Iterator[dict[str, float]]:
