@@ -73,7 +73,9 @@ def resumed_run(options: TrainOptions, hyp: Hyp, data: TrainingData, ranks: Rank
     assert last.training is not None
     data = data.resumed(last.training, last.pixel_scale)
     torch.manual_seed(options.seed)
-    model = build_model(last).requires_grad_()
+    model, frozen = build_model(last), set(last.training.get("frozen_parameters", ()))
+    for key, parameter in model.named_parameters():
+        parameter.requires_grad_(key not in frozen)
     recipe, planner = _plan(options, hyp, model, data, ranks)
     new_parameters = frozenset(last.training.get("new_parameters", ()))
     run = _assemble(model, recipe, planner, data, ranks, new_parameters, "as when the run began")

@@ -204,6 +204,9 @@ class Run:
                 "history": vars(self.history),
                 "learner": self.learner.state_dict(),
                 "new_parameters": self.learner.new_parameters,
+                "frozen_parameters": [
+                    key for key, one in self.learner.model.named_parameters() if not one.requires_grad
+                ],
             }
             due = self._unsaved | {folder.last: replace(weights, training=state)}
         else:
