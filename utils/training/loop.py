@@ -91,6 +91,11 @@ class Learner:
             if state[name]:  # a scaler's state is empty on a device that needs none
                 part.load_state_dict(state[name])
         self.average.updates = state["updates"]
+        # Fused optimizers read their state in the order of the parameter's memory, which another device may change.
+        for parameter, tensors in self.optimizer.state.items():
+            for name, tensor in tensors.items():
+                if tensor.ndim == 4:
+                    tensors[name] = torch.empty_like(parameter).copy_(tensor)
 
     def _parts(self) -> dict[str, Any]:
         return {
