@@ -126,8 +126,9 @@ def train_epoch(learner: Learner, batches: Iterable[Batch], epoch: int) -> Epoch
                 box, obj, cls, iou = _means(tally.sums)
                 bar.set_postfix_str(f"box {box:.4f}, obj {obj:.4f}, cls {cls:.4f}, IoU {iou:.3f}", refresh=False)
 
-    # Each rank has gathered batch-norm statistics of its own samples; all validate and resume with the first's.
-    ranks.copy_from_first([*learner.model.buffers(), *learner.average.model.buffers()])
+    # Each rank has batch-norm statistics of its own samples, and unlike processors round Muon's products differently.
+    # All validate and go on with the first rank's tensors.
+    ranks.copy_from_first([*learner.model.state_dict().values(), *learner.average.model.state_dict().values()])
     if not all(as_stored(tensor).isfinite().all() for tensor in learner.average.model.state_dict().values()):
         raise tally.divergence()
     *losses, iou = _means(ranks.all_reduce(tally.sums))
