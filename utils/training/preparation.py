@@ -44,7 +44,7 @@ def new_run(options: TrainOptions, hyp: Hyp, data: TrainingData, ranks: Ranks, *
     torch.manual_seed(options.seed)
     model, transfer = starting_model(options, hyp, data.dataset.names, start)
     hyp, reason = hyp.with_optimizer(options.optimizer), _reason_for_recipe(options, hyp)
-    recipe, planner = _plan(options, hyp, model, data, ranks)
+    recipe, planner, precision = _plan(options, hyp, model, data, ranks)
     report_object_sizes(data.samples, recipe.options.imgsz)
     options, images = recipe.options, data.images(recipe.options.imgsz)
 
@@ -63,7 +63,7 @@ def new_run(options: TrainOptions, hyp: Hyp, data: TrainingData, ranks: Ranks, *
         recipe = recipe.with_rates(known)
     knows_classes = len(transfer.classes) == model.head.nc
     new_parameters = transfer.new_parameters | (set() if knows_classes else output_parameters(model))
-    run = _assemble(model, recipe, planner, data, ranks, new_parameters, reason)
+    run = _assemble(model, recipe, planner, data, ranks, precision, new_parameters, reason)
     if scores_start and trained:
         run.score_start(trained)
     return run
@@ -76,9 +76,9 @@ def resumed_run(options: TrainOptions, hyp: Hyp, data: TrainingData, ranks: Rank
     model, frozen = build_model(last), set(last.training.get("frozen_parameters", ()))
     for key, parameter in model.named_parameters():
         parameter.requires_grad_(key not in frozen)
-    recipe, planner = _plan(options, hyp, model, data, ranks)
+    recipe, planner, precision = _plan(options, hyp, model, data, ranks)
     new_parameters = frozenset(last.training.get("new_parameters", ()))
-    run = _assemble(model, recipe, planner, data, ranks, new_parameters, "as when the run began")
+    run = _assemble(model, recipe, planner, data, ranks, precision, new_parameters, "as when the run began")
     run.restore(last.training)
     ending = ". It is finished; a larger --epochs or --patience extends it" if run.finished else ""
     say(f"Resuming after {len(run.history.rows)} of {options.epochs} epochs{ending}")
@@ -94,14 +94,21 @@ def _runnable_model(start: Checkpoint) -> Model | None:
         return None
 
 
-def _plan(options: TrainOptions, hyp: Hyp, model: Model, data: TrainingData, ranks: Ranks) -> tuple[Recipe, Planner]:
-    """The recipe holds the options as they are settled here: image size, batch size and optimizer."""
+def _plan(
+    options: TrainOptions, hyp: Hyp, model: Model, data: TrainingData, ranks: Ranks
+) -> tuple[Recipe, Planner, str]:
+    """The recipe holds the options as they are settled here: image size, batch size and optimizer.
+
+    The last value is the precision, which the automatic batch size depends on.
+    """
     kind = recipe_class(hyp)
     split = with_label_noise(data.samples, options.label_noise, options.seed)
     settled = {"imgsz": fitting_imgsz(options.imgsz, model), "optimizer": options.optimizer or kind.default_optimizer}
     options = options.model_copy(update=settled)
+    wanted = resolve_precision(options.precision, ranks.device)
+    precision = ranks.broadcast(lambda: working_precision(wanted, model, ranks.device, options.imgsz))
     # Before freezing: frozen layers store nothing for the backward pass, but still need memory to run.
-    batch_size = ranks.broadcast(lambda: choose_batch_size(options, model, ranks.device, len(split), ranks.world))
+    batch_size = ranks.broadcast(lambda: choose_batch_size(options, model, ranks, precision, len(split)))
     options = options.model_copy(update={"batch_size": batch_size})
     freeze_layers(model, options.freeze)
     _check_ranks(options, split, ranks)
@@ -109,7 +116,7 @@ def _plan(options: TrainOptions, hyp: Hyp, model: Model, data: TrainingData, ran
         *(split, options.imgsz, int(model.stride.max()), options.batch_size, options.seed),
         *(options.rect, options.multi_scale, ranks.rank, ranks.world),
     )
-    return kind(hyp, options, split, len(planner.plan(0))), planner
+    return kind(hyp, options, split, len(planner.plan(0))), planner, precision
 
 
 def _assemble(
@@ -118,13 +125,12 @@ def _assemble(
     planner: Planner,
     data: TrainingData,
     ranks: Ranks,
+    precision: str,
     new_parameters: frozenset[str],
     reason: str,
 ) -> Run:
     options = recipe.options
     model.hyp = recipe.scaled_gains(model)
-    wanted = resolve_precision(options.precision, ranks.device)
-    precision = ranks.broadcast(lambda: working_precision(wanted, model, ranks.device, options.imgsz))
     say(summarize(model, options.imgsz))
     say(f"Box loss: {recipe.hyp.describe_loss()}")
     say(f"Recipe: {recipe.hyp.recipe}, {reason}. {recipe.describe()}")

@@ -18,6 +18,7 @@ from utils.options.train import AUTOMATIC_BATCH, RunSettings
 from utils.training.anchors import GOOD_COVERAGE, adapt_anchors
 from utils.training.auto_recipe import AutoRecipe, output_parameters
 from utils.training.precision import DTYPES, resolve_precision, unrecorded_precision
+from utils.training.ranks import Ranks
 from utils.training.recipe import Recipe
 from utils.training.v61_recipe import V61Recipe
 
@@ -91,18 +92,16 @@ def fitting_imgsz(imgsz: int, model: Model) -> int:
     return fitting
 
 
-def choose_batch_size(options: RunSettings, model: Model, device: torch.device, images: int, world: int) -> int:
+def choose_batch_size(options: RunSettings, model: Model, ranks: Ranks, precision: str, images: int) -> int:
     """The batch over all ranks."""
     if options.batch_size != AUTOMATIC_BATCH:
         return options.batch_size
-    if device.type == "cuda":
+    if ranks.device.type == "cuda":
         side = options.imgsz * (1.5 if options.multi_scale else 1)
-        fitting = largest_batch(
-            model, side, DTYPES[resolve_precision(options.precision, device)], torch.cuda.mem_get_info(device)[0]
-        )
+        fitting = largest_batch(model, side, DTYPES[precision], torch.cuda.mem_get_info(ranks.device)[0])
     else:
         fitting = CPU_BATCH
-    batch_size = world * max(min(fitting, MAX_AUTOMATIC_BATCH, images // world), 1)
+    batch_size = ranks.world * max(min(fitting, MAX_AUTOMATIC_BATCH, images // ranks.world), 1)
     say(f"Batch size: {batch_size}")
     return batch_size
 
