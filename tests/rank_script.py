@@ -12,8 +12,11 @@ from utils.options.train import TrainOptions
 from utils.training import loop, workflow
 
 
-def record_training(options, stop_after=None):
-    """The files seen, the first update's gradients, the final weights, and the files of decoded images."""
+def record_training(options, stop_after=None, coarse_rank=None):
+    """The files seen, the first update's gradients, the final weights, and the files of decoded images.
+
+    The `coarse_rank` rounds Muon's updates otherwise, as another kind of processor would.
+    """
     record = {"files": [], "caches": []}
     backward, update, map_file = loop.Learner.backward, loop.Learner.update, ImageStore._map
 
@@ -28,7 +31,10 @@ def record_training(options, stop_after=None):
 
     def recording_update(self):
         record.setdefault("gradients", [p.grad.clone() for p in self.model.parameters() if p.requires_grad])
+        if self.ranks.rank == coarse_rank:
+            self.optimizer.dtype = torch.bfloat16
         update(self)
+        record["final"] = self.model.state_dict(), self.average.model.state_dict()  # these follow later changes
         record["weights"] = [parameter.detach().clone() for parameter in self.model.parameters()]
 
     def stop(finished):

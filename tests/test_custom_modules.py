@@ -5,13 +5,14 @@ import torch
 from torch import nn
 from torch.nn.utils import prune
 
+import train
 from models.catalog import REGISTERED, register_block, register_head
 from models.common import C3, Conv, autopad
 from models.levels import LazyLevel
 from models.yolo import Model
 from tests.checkpoint_support import refusal
 from tests.model_support import around, lively_model, pictures, saved, two_levels
-from tests.training_support import tiny_setup, train_in
+from tests.training_support import learner_state, stop_after_one_epoch, tiny_setup, train_in
 from utils.checkpoints.loading import build_model, load_checkpoint
 from utils.errors import UserError
 from utils.hyp import Hyp
@@ -154,3 +155,19 @@ def test_a_conv_that_computes_its_weight_trains_and_keeps_its_output_when_fused(
     model = build_model(load_checkpoint(folder / "weights/best.pt"))
     expected = model(pictures())
     torch.testing.assert_close(model.fuse()(pictures()), expected, rtol=1e-3, atol=1e-3)
+
+
+@pytest.mark.parametrize("optimizer", ["Muon", "SGD"])
+def test_a_parameter_that_a_block_fixes_stays_fixed_in_a_resumed_run(tmp_path, optimizer):
+    @register_block
+    class FixedScale(Scale):
+        def __init__(self, channels):
+            super().__init__(channels)
+            self.weight.requires_grad_(False)
+
+    options = tiny_setup(tmp_path, images=8) | {"optimizer": optimizer}
+    write_yaml(options["cfg"], around([-1, 1, "FixedScale", []]))
+    stop_after_one_epoch(tmp_path / "run", options)
+    weights = learner_state(train.run(resume=tmp_path / "run").folder)["model"]
+    (scale,) = (tensor for tensor in weights.values() if tensor.shape[1:] == (1, 1))
+    assert (scale == 1).all()

@@ -39,6 +39,7 @@ def ranks(tiny):
         "stopped": [options | {"name": "broken"}, 1],
         "resumed": [{"resume": folder / "broken"}],
         **{cache: [tiny | {"cache": cache, "epochs": 1}] for cache in ("ram", "disk", "none")},
+        "unalike": [tiny | {"epochs": 1, "precision": "fp32"}, None, 1],
         "additive": [tiny | ADDITIVE],
         "impatient": [tiny | {"name": "impatient", "epochs": 40, "patience": 1, "set": ["lr0=0.1"]}],
     }
@@ -51,6 +52,12 @@ def ranks(tiny):
 
 def test_ranks_keep_identical_weights(ranks):
     torch.testing.assert_close(ranks[0]["whole"]["weights"], ranks[1]["whole"]["weights"], rtol=0, atol=0)
+
+
+def test_ranks_that_round_differently_end_each_epoch_with_the_same_weights(ranks):
+    first, second = (rank["unalike"] for rank in ranks)
+    assert not torch.equal(first["weights"][0], second["weights"][0])
+    torch.testing.assert_close(first["final"], second["final"], rtol=0, atol=0)
 
 
 def test_each_sample_is_seen_once_an_epoch(ranks):
@@ -81,8 +88,8 @@ def test_metrics_are_one_processes(tiny, ranks, tmp_path):
     val.run(data=tiny["data"], weights=tiny["project"] / "whole/weights/last.pt", imgsz=64, project=tmp_path)
     alone = json.loads((tmp_path / "exp/metrics.json").read_text())
     assert ranks[0]["whole"]["metrics"] == ranks[1]["whole"]["metrics"]
-    assert alone["recall"] > 0
-    for key in "images", "labels", "recall", "map50", "map":
+    assert alone["map"] > 0
+    for key in "images", "labels", "map50", "map":  # val.py's recall is from a second pass, which an epoch leaves out
         assert ranks[0]["whole"]["metrics"][key] == pytest.approx(alone[key], rel=1e-3)
 
 

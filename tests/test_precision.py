@@ -1,5 +1,7 @@
 """`--precision`: what computes in which type, and what happens where a type does not work."""
 
+from unittest.mock import Mock
+
 import pytest
 import torch
 
@@ -59,7 +61,8 @@ def test_a_gpu_before_ampere_gets_float16(monkeypatch):
         resolve_precision("bf16", torch.device("cuda"))
 
 
-def test_float16_that_gives_nan_falls_back_to_float32(tiny, tmp_path, monkeypatch, capsys):
+@pytest.fixture
+def broken_float16(monkeypatch):
     convolve = torch.nn.Conv2d.forward
 
     def as_on_a_gtx_1660(self, x):
@@ -67,6 +70,16 @@ def test_float16_that_gives_nan_falls_back_to_float32(tiny, tmp_path, monkeypatc
         return output * torch.nan if output.dtype == torch.float16 else output
 
     monkeypatch.setattr(torch.nn.Conv2d, "forward", as_on_a_gtx_1660)
+
+
+def test_the_automatic_batch_is_for_the_precision_that_works(tiny, tmp_path, monkeypatch, broken_float16):
+    choose = Mock(return_value=16)
+    monkeypatch.setattr("utils.training.preparation.choose_batch_size", choose)
+    train_in(tmp_path / "run", tiny, precision="fp16", batch_size=-1, epochs=1)
+    assert "fp32" in choose.call_args.args
+
+
+def test_float16_that_gives_nan_falls_back_to_float32(tiny, tmp_path, capsys, broken_float16):
     folder = train_in(tmp_path / "fp16", tiny, precision="fp16")
     assert "the run uses float32" in capsys.readouterr().err
     assert_same_run(folder, train_in(tmp_path / "fp32", tiny, precision="fp32"))

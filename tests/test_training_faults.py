@@ -12,9 +12,10 @@ import torch
 
 import train
 from tests.training_support import assert_same_run, learner_state, results, tiny_setup, train_in
+from utils.checkpoints.format import save_checkpoint
 from utils.checkpoints.loading import load_checkpoint
 from utils.devices import memory_format
-from utils.errors import UserError
+from utils.errors import OutOfMemory, UserError
 from utils.evaluation.validation import Validator
 from utils.options.train import TrainOptions
 from utils.training import workflow
@@ -138,6 +139,40 @@ def test_an_automatic_batch_leaves_room_to_validate(tiny, tmp_path, monkeypatch)
     )
     train_in(tmp_path / "run", tiny, batch_size=-1, freeze=[24], epochs=1)
     assert sizes == [32]
+
+
+@pytest.mark.parametrize("optimizer", ["Muon", "SGD"])
+def test_weights_whose_model_cannot_be_built_still_start_a_cfg(tiny, plain, tmp_path, capsys, optimizer):
+    checkpoint = load_checkpoint(plain / "weights/best.pt")
+    checkpoint.architecture["backbone"][9][2] = "BlockOfAFork"
+    save_checkpoint(checkpoint, tmp_path / "fork.pt")
+    folder = train_in(tmp_path / "run", tiny, weights=tmp_path / "fork.pt", epochs=1, freeze=[1], optimizer=optimizer)
+    assert "The starting weights cannot be run" in capsys.readouterr().out
+    first = "model.0.conv.weight"
+    torch.testing.assert_close(learner_state(folder)["model"][first], checkpoint.weights[first].float())
+
+
+@pytest.mark.parametrize("step", ["preparation.Learner", "preparation.NetworkRuntime.candidates", "run.train_epoch"])
+def test_a_full_gpu_is_explained(tiny, plain, tmp_path, monkeypatch, step):
+    """With the error on which a study tries again with fewer runs at a time."""
+    monkeypatch.setattr(f"utils.training.{step}", Mock(side_effect=torch.OutOfMemoryError))
+    with pytest.raises(OutOfMemory, match="GPU"):
+        train_in(tmp_path / "run", tiny, weights=plain / "weights/best.pt")
+
+
+@pytest.mark.parametrize("optimizer", ["Muon", "SGD", "Adam"])
+def test_a_run_moves_to_a_device_with_another_memory_layout(tiny, tmp_path, monkeypatch, optimizer):
+    """As from a Mac's GPU. Fused optimizers read their state in the order of the parameter's memory."""
+    with monkeypatch.context() as patch:
+        patch.setattr("utils.training.loop.memory_format", lambda _: torch.contiguous_format)
+        stayed = train_in(tmp_path / "stayed", tiny, optimizer=optimizer, precision="fp32", epochs=2)
+        moved = shutil.copytree(stayed, tmp_path / "moved")
+        before = learner_state(stayed)["model"]
+        train.run(resume=stayed, epochs=3)
+    train.run(resume=moved, epochs=3)
+    kernel = "model.1.conv.weight"
+    expected, step = (learner_state(run)["model"][kernel] - before[kernel] for run in (stayed, moved))
+    assert (step - expected).norm() < 0.02 * expected.norm()
 
 
 def test_tensors_are_contiguous_on_a_mac():
