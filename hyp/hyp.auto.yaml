@@ -25,7 +25,7 @@ fl_gamma: 0.0  # above 0, the objectness and class losses are focal, with this p
 label_smoothing: 0.0  # class targets move half of this away from 0 and from 1
 assigner: yolov5  # which predictions learn a label: yolov5 or simota
 anchor_t: 4.0  # a label matches the anchors whose sides are within this factor of its own
-# anchors: 3  # fit this many anchors for each level, in place of the model's own
+# anchors: 3  # anchors for each level; where the model has another count, new ones are fitted
 
 # Augmentation: the largest random change, in either direction
 hsv_h: 0.015  # hue, as a share

@@ -56,6 +56,12 @@ def test_no_value_reaches_an_optimizer_that_it_was_not_meant_for(tiny, tmp_path,
     assert not (tmp_path / "run").exists()
 
 
+@pytest.mark.parametrize(("changes", "epochs"), [({}, 3), ({"optimizer": "SGD"}, 2), ({"patience": 1}, 2)], ids=str)
+def test_only_v6_1s_recipe_stops_early_by_default(tiny, tmp_path, monkeypatch, changes, epochs):
+    monkeypatch.setattr("utils.training.history.History.is_stale", lambda self, wait: wait > 0 and len(self.rows) == 2)
+    assert len(results(train_in(tmp_path / "run", tiny, epochs=3, **changes))) == epochs
+
+
 @pytest.fixture
 def bfloat16_cpu(monkeypatch):
     monkeypatch.setattr("utils.training.precision.has_bfloat16", lambda device: True)

@@ -183,7 +183,7 @@ def test_a_designs_files_are_found_beside_it(tmp_path):
         (f"combined: all\n{CHANGES}", "Did you mean 'combine'"),
         (f"combine: every\n{CHANGES}", "'alone', 'cumulative' or 'all'"),
         ("changes: {A: eiou}", "'A' needs keys and values"),
-        ("changes: {baseline: {box: 1}}", "'baseline' is no change"),
+        ("changes: {baseline: {box: 1}}", "'baseline' is not a change"),
         ("changes: {A + B: {box: 1}}", "a name without"),
         ("changes: {A: {1: 2}}", "unknown key '1'"),
         ("changes: {A: {iou_type: ciou}}", "baseline and A are the same arm"),

@@ -123,8 +123,8 @@ class TrainOptions(RunSettings):
     """Reuse the run's folder, replacing its results"""
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
     """Seed of the initial weights, the sample order and the augmentation"""
-    patience: NonNegativeInt = 100
-    """Stop after N epochs without a better result; 0 never stops early"""
+    patience: NonNegativeInt | None = None
+    """Stop after N epochs without a better result; 0 never does. By default 0, or 100 in v6.1's recipe"""
     resume: Annotated[Text, Flag(bare=LATEST_RUN)] = ""
     """Continue from this last.pt or run folder; alone, from the latest run in --project"""
     check: bool = False

@@ -35,6 +35,7 @@ class AutoRecipe(Recipe):
     default_optimizer, rate_keys, nominal_batch = "Muon", "pretrained_lr and scratch_lr", 16
     trained_coverage = 0.9  # new anchors change every box that it predicts, which a few more matches do not repay
     closing_share = 0.25
+    default_patience = 0  # mAP often stays level until the last epochs, with their small steps and no mosaic
 
     @cached_property
     def closing_zoom(self) -> float:

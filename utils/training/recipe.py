@@ -26,6 +26,7 @@ class Recipe(ABC):
     steps_per_epoch: int
 
     default_optimizer: ClassVar[str]
+    default_patience: ClassVar[int]
     rate_keys: ClassVar[str]  # of the hyp, for advice
     nominal_batch: ClassVar[int]  # gradients add up to this many images
     trained_coverage: ClassVar[float] = GOOD_COVERAGE  # a trained head keeps anchors that match more of the objects
@@ -43,6 +44,10 @@ class Recipe(ABC):
     def closing_epochs(self) -> int:
         given = self.options.close_mosaic
         return round(self.closing_share * self.options.epochs) if given is None else given
+
+    @property
+    def patience(self) -> int:
+        return self.default_patience if self.options.patience is None else self.options.patience
 
     @property
     def closing_zoom(self) -> float:

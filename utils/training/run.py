@@ -82,7 +82,7 @@ class Run:
 
     @property
     def finished(self) -> bool:
-        return len(self.history.rows) >= self.options.epochs or self.history.is_stale(self.options.patience)
+        return len(self.history.rows) >= self.options.epochs or self.history.is_stale(self.recipe.patience)
 
     def restore(self, state: dict[str, Any]) -> None:
         self.history = History(**state["history"])
@@ -149,7 +149,7 @@ class Run:
             with optional_file():
                 diagnosis = save_validation(folder.path, self.validator, best, painter)
         if len(self.history.rows) < self.options.epochs:
-            waited = counted(self.options.patience, "epoch")
+            waited = counted(self.recipe.patience, "epoch")
             say(f"\nStopped early: nothing better in {waited}. Change that with --patience")
         say(f"\n{folder.best}, from epoch {self.history.best_epoch + 1}:")
         print_table(best.metrics, per_class=True)

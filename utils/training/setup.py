@@ -43,9 +43,8 @@ def recipe_class(hyp: Hyp) -> type[Recipe]:
 def continuing(options: Settings, stored: Mapping[str, Any] | None, device: torch.device) -> Settings:
     """For a study or a search, whose runs must be alike: the precision is settled, and open options are as `stored`."""
     began = {"precision": unrecorded_precision(device)} | dict(stored) if stored else {}
-    kept = {
-        name: began[name] for name in ("optimizer", "close_mosaic") if name in began and getattr(options, name) is None
-    }
+    open_options = {"optimizer", "close_mosaic", "patience"} & {name for name, value in options if value is None}
+    kept = {name: began[name] for name in open_options if name in began}
     precision = began.get("precision", "auto") if options.precision == "auto" else options.precision
     return options.model_copy(update=kept | {"precision": resolve_precision(precision, device)})
 

@@ -15,6 +15,7 @@ MIN_WARMUP_STEPS = 100
 
 class V61Recipe(Recipe):
     default_optimizer, rate_keys, nominal_batch = "SGD", "lr0", 64
+    default_patience = 100
 
     def describe(self) -> str:
         return f"{self.options.optimizer} with lr0 {self.hyp.lr0:g}"
