@@ -90,7 +90,7 @@ def test_the_unit_of_length_does_not_matter(name):
     predictions, targets = random_pairs()
     for settings in variants(name):
         expected = evaluate(predictions, targets, settings).loss
-        in_new_unit = settings.model_copy(update={"nwd_pixels": settings.nwd_pixels / 640})
+        in_new_unit = settings.model_copy(update={"nwd_pixels": settings.nwd_pixels / 640} if name == "nwd" else {})
         torch.testing.assert_close(evaluate(predictions / 640, targets / 640, in_new_unit, (0.75, 1)).loss, expected)
 
 

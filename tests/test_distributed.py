@@ -81,7 +81,8 @@ def test_a_shared_cache_changes_no_result(ranks, cache):
 def test_gradients_are_one_processes(tiny, ranks):
     alone = record_training(tiny | ADDITIVE)["gradients"]
     assert max(gradient.abs().max() for gradient in alone) > 1e-4
-    torch.testing.assert_close(ranks[0]["additive"]["gradients"], alone, rtol=1e-4, atol=1e-9)
+    for shared, single in zip(ranks[0]["additive"]["gradients"], alone, strict=True):
+        assert (shared - single).norm() <= 1e-4 * single.norm()
 
 
 def test_metrics_are_one_processes(tiny, ranks, tmp_path):

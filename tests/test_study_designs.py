@@ -78,9 +78,9 @@ def test_val_and_test_are_scored_as_one_split(mini, tmp_path):
 def test_each_image_is_held_out_once_and_by_all_arms_alike(mini, monkeypatch):
     seen = {}
 
-    def recording(options, data, *arguments):
+    def recording(options, data, *arguments, **settings):
         seen[options.project.name, options.seed] = [set(data.dataset.splits[side].files) for side in ("train", "val")]
-        return train(options, data, *arguments)
+        return train(options, data, *arguments, **settings)
 
     monkeypatch.setattr(runner, "train", recording)
     study = compare.run(**mini | {"epochs": 1}, losses=["ciou", "eiou"], folds=3)

@@ -284,7 +284,7 @@ def test_unfinished_yolov5_checkpoints_fine_tune(tiny, shared, tmp_path, name):
         (["--epochz", 3], "Did you mean '--epochs'"),
         (["--epochs", "many"], "epochs: Input should be a valid integer"),
         (["--quad"], "--quad is not offered"),
-        (["--upload_dataset"], "Weights & Biases"),
+        (["--upload_dataset"], "--wandb"),
         (["--weights", ""], "--cfg yolov5n.yaml"),
         (["--set", "iou_type=eiuo"], "Did you mean 'eiou'"),
         (["--adam"], "--optimizer Adam"),
