@@ -94,6 +94,7 @@ ROWS = {
     "train": Row("`train.py --epochs 3 --batch 16`", lambda side: _train(side, "--epochs", 3, "--batch-size", 16)),
     "train-fp32": Row("The same with `--precision fp32`", _train_in_float32),
     "val": Row("`val.py`", _val),
+    "val-map-only": Row("`val.py --map-only`", lambda side: _val(side, *([] if side.is_peer else ["--map-only"]))),
     "detect": Row("`detect.py`", _detect),
     "help": Row("`train.py --help`", lambda side: side.job("train", "--help")),
     "mistake": Row("`train.py --epochz 3`", lambda side: side.job("train", "--epochz", 3, status=2)),
