@@ -151,5 +151,5 @@ def _plot(tasks: list[Task], curves: list[tuple[list[Point], list[Point]]], base
     panels[0].set_ylabel("mAP50-95")
     other = baseline.title if baseline.is_peer else "v6.1's recipe, without fast paths"
     labels = ["yolov5-iou: each point is a whole run", f"{other}: one run of {BASELINE_EPOCHS} epochs"]
-    add_legend(figure, lines, labels, loc="outside upper center", ncols=2)
+    add_legend(figure, lines, labels, loc="outside upper center", ncols=min(len(tasks), 2))
     save_figure(figure, path)
