@@ -21,8 +21,8 @@ TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2",
 TORCHRUN += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
 
 # With frozen batch norms and only the objectness loss, a mean over cells, a batch's gradient is a plain sum over its
-# images. Box and class losses are means over each rank's own matches.
-ADDITIVE = {"freeze": [24], "set": ["box=0", "cls=0"], "epochs": 1, "precision": "fp32"}
+# images. Box and class losses are means over each rank's own matches. v6.1's recipe first updates after one batch.
+ADDITIVE = {"freeze": [24], "set": ["box=0", "cls=0"], "epochs": 1, "precision": "fp32", "optimizer": "SGD"}
 
 
 @pytest.fixture(scope="module")
@@ -81,8 +81,7 @@ def test_a_shared_cache_changes_no_result(ranks, cache):
 def test_gradients_are_one_processes(tiny, ranks):
     alone = record_training(tiny | ADDITIVE)["gradients"]
     assert max(gradient.abs().max() for gradient in alone) > 1e-4
-    for shared, single in zip(ranks[0]["additive"]["gradients"], alone, strict=True):
-        assert (shared - single).norm() <= 1e-4 * single.norm()
+    torch.testing.assert_close(ranks[0]["additive"]["gradients"], alone, rtol=1e-4, atol=1e-9)
 
 
 def test_metrics_are_one_processes(tiny, ranks, tmp_path):
