@@ -7,8 +7,14 @@ from typing import Any
 
 def render_template(path: Path, **values: Any) -> str:
     """In the template, `picture | data_url("png")` embeds a picture's bytes."""
-    from jinja2 import Environment, StrictUndefined  # which a validation without a page never loads
+    from jinja2 import Environment, FileSystemLoader, StrictUndefined  # a validation without a page never loads it
 
-    environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)
+    environment = Environment(
+        loader=FileSystemLoader(path.parent),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
     environment.filters["data_url"] = lambda data, kind: f"data:image/{kind};base64,{base64.b64encode(data).decode()}"
-    return environment.from_string(path.read_text(encoding="utf-8")).render(values)
+    return environment.get_template(path.name).render(values)
