@@ -79,9 +79,9 @@ class Task:
             return [Point(done, took * done / epochs, self._score(files[done], project)) for done in sorted(files)]
 
     def _score(self, weights: Path, project: str) -> float:
-        options = {"imgsz": self.imgsz, "device": self.workspace.device, "project": project, "plots": False}
+        options = {"imgsz": self.imgsz, "device": self.workspace.device, "project": project, "map_only": True}
         with silence():
-            return 100 * float(val.run(data=self.data, weights=weights, **options)[0][3])
+            return 100 * float(val.run(data=self.data, weights=weights, plots=False, **options)[0][3])
 
 
 def make_tasks(suite: list[str], workspace: Workspace, output: Path) -> list[Task]:

@@ -61,9 +61,8 @@ class StudyRecord(BaseModel):
         entry = self._entry_of(arm)
         if not entry:
             name = re.sub(r"[^a-z0-9_.]+", "-", arm.label.lower().removesuffix(".yaml"))[:60].strip("-.") or "arm"
-            name = (
-                name.replace(".", "-") if re.search(r"\.[a-z]+$", name) else name
-            )  # it is no file, such as study.json
+            if re.search(r"\.[a-z]+$", name):  # it must not look like a file, such as study.json
+                name = name.replace(".", "-")
             taken = {other.folder for other in self.arms}
             numbered = (f"{name}-{number}" for number in itertools.count(2))
             name = next(candidate for candidate in itertools.chain([name], numbered) if candidate not in taken)

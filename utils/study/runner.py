@@ -120,15 +120,14 @@ def _pooled_metrics(data: TrainingData, val: Validation, test: Validation) -> Me
     splits, names = data.dataset.splits, data.dataset.names
     both = splits["val"].joined(splits["test"])
     sound = both.indices_without(splits["val"].damage.faults | splits["test"].damage.faults)
-    split, metrics = both.select(sound), None
-    for detections in (
-        [*val.detections, *test.detections],
-        [*val.delivered, *test.delivered],
-    ):  # for AP, then for P and R
-        limit = max(counting_limit(split), *map(len, detections)) if metrics else None
-        metrics = score(split, [detections[i] for i in sound], names, limit, conf=VAL_NMS.conf, ap_from=metrics)
-    assert metrics is not None
-    return metrics
+    split = both.select(sound)
+    detections, delivered = (
+        [rows[index] for index in sound]
+        for rows in ([*val.detections, *test.detections], [*val.delivered, *test.delivered])
+    )
+    for_ap = score(split, detections, names, conf=VAL_NMS.conf)
+    limit = max(counting_limit(split), *map(len, [*val.delivered, *test.delivered]))
+    return score(split, delivered, names, limit, conf=VAL_NMS.conf, ap_from=for_ap)
 
 
 def _split_scores(metrics: Metrics, leave_out: tuple[str, ...] = ()) -> SplitScores:

@@ -25,7 +25,16 @@ from utils.study.context import arm_descriptions, describe, design_notes, run_no
 from utils.study.decision import FIRST_LOOK, Race, Rules
 from utils.study.design import read_design
 from utils.study.executor import Executor, ThisProcess
-from utils.study.folder import ArmFolder, claim, enter_arms, finished_runs, latencies_of, save_record, stored_study
+from utils.study.folder import (
+    ArmFolder,
+    StudyRun,
+    claim,
+    enter_arms,
+    finished_runs,
+    latencies_of,
+    save_record,
+    stored_study,
+)
 from utils.study.folds import assign_folds, pooled
 from utils.study.networks import Network, build_networks
 from utils.study.processes import LocalProcesses
@@ -60,12 +69,8 @@ def compare(options: CompareOptions) -> StudyResult:
     if options.score_on == "val+test" and "test" not in data.dataset.splits:
         raise UserError(f"--score-on val+test needs a test split, and {data.dataset.description} has none")
     networks = build_networks(arms, data.dataset.names)
-    if (
-        len(
-            fitted := {one.imgsz for arm, one in zip(arms, networks, strict=True) if arm.options.imgsz == options.imgsz}
-        )
-        == 1
-    ):
+    fitted = {one.imgsz for arm, one in zip(arms, networks, strict=True) if arm.options.imgsz == options.imgsz}
+    if len(fitted) == 1:
         options = options.model_copy(update={"imgsz": fitted.pop()})
     data, conditions = _conditions(options, data, stored)
     record = stored or StudyRecord(conditions=conditions)
@@ -150,7 +155,7 @@ def _train(
         total = len(pending) + sum(arm.count_finished() for arm in schedule.arms)
     try:
         with (
-            _executor(options, schedule, runner, networks, devices) as executor,
+            _executor(options, schedule.arms, pending, runner, networks, devices) as executor,
             closing(executor),
             Tracker(pending, total, schedule.split, deadline) as tracker,
         ):
@@ -163,7 +168,8 @@ def _train(
 @contextmanager
 def _executor(
     options: CompareOptions,
-    schedule: Schedule,
+    arms: Sequence[ArmFolder],
+    pending: Sequence[StudyRun],
     runner: Runner,
     networks: Sequence[Network],
     devices: Sequence[torch.device],
@@ -171,17 +177,16 @@ def _executor(
     if options.cluster:
         from utils.study.cluster import Cluster
 
-        yield Cluster(pack(runner, schedule.arms, options.plugin), options.cluster, options.device)
+        yield Cluster(pack(runner, arms, options.plugin), options.cluster, options.device)
         return
-    pending = list(schedule.pending())
-    jobs = count_jobs(devices, options.jobs, schedule.arms, networks, len(pending))
+    jobs = count_jobs(devices, options.jobs, arms, networks, len(pending))
     if jobs.total() == 1:
         yield ThisProcess(runner, next(iter(jobs)))
         return
     say("Runs side by side: " + ", ".join(f"{count} on {device}" for device, count in jobs.items()))
     threads = max(torch.get_num_threads() // jobs.total(), 1)
     with replace(runner, workers=threads).shared(pending[0]) as shared:
-        yield LocalProcesses(pack(shared, schedule.arms, options.plugin), jobs, threads)
+        yield LocalProcesses(pack(shared, arms, options.plugin), jobs, threads)
 
 
 def _left_out(folder: Path, schedule: Schedule, options: CompareOptions) -> list[str]:
