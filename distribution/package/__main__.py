@@ -9,7 +9,7 @@ COMMANDS = {
     "train": "train a detector",
     "val": "score weights on a dataset",
     "detect": "find objects in images, videos and streams",
-    "export": "write ONNX, TorchScript or OpenVINO",
+    "export": "write ONNX, OpenVINO, NCNN and other formats",
     "compare": "compare losses, blocks or settings, and make the ablation table",
     "simulate": "watch box losses at work, without a dataset",
     "summary": "print a model's layers, parameters and GFLOPs",
