@@ -70,3 +70,9 @@ def test_a_search_says_when_val_is_the_training_images(search, tmp_path, capsys)
     write_yaml(tmp_path / "shapes/data.yaml", description | {"val": description["train"]})
     search(1)
     assert OVERLAP_NOTE in capsys.readouterr().out
+
+
+def test_a_search_from_scratch_leaves_the_rate_of_pretrained_layers_alone(search):
+    _, second = search(2)
+    assert second["scratch_lr"]
+    assert not second["pretrained_lr"]

@@ -83,7 +83,7 @@ def evolve(options: TrainOptions) -> Path:
             if data.dataset.splits["val"].overlaps_train:
                 say(f"Note: val: {OVERLAP_NOTE}")
             while (done := len(_complete(study))) < (options.evolve or 0):
-                trial, hyp = _next_trial(study, start, bases, options.seed)
+                trial, hyp = _next_trial(study, start, bases, options)
                 trial.set_user_attr("hyp", hyp.as_dict())
                 fitness = _fitness(trial, hyp, options, data)
                 study.tell(trial, fitness)
@@ -158,11 +158,14 @@ def _complete(study: optuna.Study) -> list[optuna.trial.FrozenTrial]:
     return study.get_trials(deepcopy=False, states=[TrialState.COMPLETE])
 
 
-def _next_trial(study: optuna.Study, start: Hyp, bases: list[str], seed: int) -> tuple[Trial, Hyp]:
+def _next_trial(study: optuna.Study, start: Hyp, bases: list[str], options: TrainOptions) -> tuple[Trial, Hyp]:
     """The first is the given hyp, so that the search can only improve on it."""
     done = len(_complete(study))
-    study.sampler = optuna.samplers.TPESampler(seed=(seed + done) % 2**32)  # a stopped search goes on as it would have
+    seed = (options.seed + done) % 2**32  # a stopped search goes on as it would have
+    study.sampler = optuna.samplers.TPESampler(seed=seed)
     given = start.as_dict()  # without the keys of the other recipe. The first trial leaves open rates to the recipe
+    if not options.weights:
+        given.pop("pretrained_lr", None)  # no parameter would use it
     ranges = {key: limits for key, limits in RANGES.items() if key in given and (done or given[key] is not None)}
     if not done:
         nearest = {key: min(max(given[key], low), high) for key, (low, high, _) in ranges.items()}
