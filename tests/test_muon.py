@@ -22,6 +22,15 @@ def test_orthogonalizing_keeps_the_singular_vectors_and_evens_out_the_values(sha
     assert (in_their_basis - values.diag_embed()).abs().max() < 0.08
 
 
+@pytest.mark.parametrize("rank", [1, 8, 64])
+def test_the_short_way_for_wide_matrices_equals_the_long_one_in_float64(rank):
+    """A low rank is the hard case: the steps magnify what rounding adds in the other directions."""
+    torch.manual_seed(0)
+    matrices = torch.randn(2, 64, rank) @ torch.randn(2, rank, 576)
+    expected = orthogonalize(matrices.double(), torch.float64)
+    assert (orthogonalize(matrices) - expected).norm() < 1e-3 * expected.norm()
+
+
 def test_a_gradient_of_zero_moves_nothing():
     assert not orthogonalize(torch.zeros(1, 4, 9)).any()
 

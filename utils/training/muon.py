@@ -2,6 +2,7 @@
 
 import math
 from collections import defaultdict
+from functools import reduce
 from typing import Any
 
 import torch
@@ -19,12 +20,29 @@ def orthogonalize(matrices: Tensor, dtype: torch.dtype = torch.float32) -> Tenso
     """(n, rows, columns) with the same singular vectors, and singular values moved to between about 0.7 and 1.2."""
     if matrices.shape[1] > matrices.shape[2]:
         return orthogonalize(matrices.mT, dtype).mT
-    a, b, c = NEWTON_SCHULZ_COEFFICIENTS
     x = (matrices / torch.linalg.vector_norm(matrices, dim=(1, 2), keepdim=True).clamp(min=1e-7)).to(dtype)
+    if dtype == torch.float32 and x.shape[2] >= 2 * x.shape[1]:
+        return _product_of_steps(x @ x.mT) @ x
+    a, b, c = NEWTON_SCHULZ_COEFFICIENTS
     for _ in range(NEWTON_SCHULZ_STEPS):
         gram = x @ x.mT
         x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
     return x
+
+
+def _product_of_steps(gram: Tensor) -> Tensor:
+    """The same steps as one (n, rows, rows) factor, from the Gram matrices alone.
+
+    For a 3x3 kernel that is about a third of the work. It magnifies rounding errors, so 16 bits are too few for it.
+    """
+    a, b, c = NEWTON_SCHULZ_COEFFICIENTS
+    factors: list[Tensor] = []
+    for _ in range(NEWTON_SCHULZ_STEPS):
+        if factors:
+            gram = factors[-1] @ gram @ factors[-1]
+        factors.append(torch.baddbmm(gram, gram, gram, beta=b, alpha=c))
+        factors[-1].diagonal(dim1=1, dim2=2).add_(a)
+    return reduce(torch.matmul, reversed(factors))
 
 
 class Muon:
