@@ -10,8 +10,10 @@ from typing import Annotated
 import psutil
 from pydantic import PositiveInt
 
+from benchmarks.accuracy import make_tasks, print_from_scratch, print_time_to_accuracy
 from benchmarks.process import CommandFailed, peak_memory, seconds
 from benchmarks.rows import ROWS, Row
+from benchmarks.rules import RULES, print_rule_gains
 from benchmarks.sides import Side, ours, peer, plain
 from benchmarks.workspace import Workspace
 from utils.command import run_command
@@ -21,7 +23,8 @@ from utils.files import new_run_folder
 from utils.options.base import Flag, Options, Text
 
 OWN_TABLES = "losses", "growth", "formats"
-LONG_TABLES = "accuracy", "scratch", "tiles", "suspects"  # only where they are named
+SUITE_TABLES = "accuracy", "scratch", "rules"
+LONG_TABLES = *SUITE_TABLES, "tiles", "suspects"  # only where they are named
 
 
 class BenchmarkOptions(Options):
@@ -38,11 +41,13 @@ class BenchmarkOptions(Options):
     device: Text = "cpu"
     """cpu, or a GPU number such as 0"""
     repeats: PositiveInt = 3
-    """Timed runs of each row and side, after one that warms caches and measures memory; for accuracy, seeds"""
+    """Timed runs of each row and side, after one that warms caches and measures memory; for the suite, seeds"""
     only: Annotated[list[str], Flag(metavar="ROW")] = [*ROWS, *OWN_TABLES]
-    """The rows to run; the long ones (accuracy, scratch, tiles and suspects) run only where they are named"""
+    """The rows to run; the long ones (accuracy, scratch, rules, tiles and suspects) run only where they are named"""
     suite: Annotated[list[str], Flag(metavar="DATA@IMGSZ")] = ["shapes.yaml@128"]
-    """The datasets of accuracy and scratch, each with its image size"""
+    """The datasets of accuracy, scratch and rules, each with its image size"""
+    rules: Annotated[list[str], Flag(metavar="RULE")] = list(RULES)
+    """The rules of the automatic recipe that are turned off, one at a time"""
     output: Path | None = None
     """The folder for their results and plot; by default a new one. Runs that it already holds are not repeated"""
 
@@ -51,6 +56,9 @@ def benchmark(options: BenchmarkOptions) -> None:
     for name in options.only:
         if name not in (known := [*ROWS, *OWN_TABLES, *LONG_TABLES]):
             raise UserError(f"There is no row '{name}'.{did_you_mean(name, known)}")
+    for name in options.rules:
+        if name not in RULES:
+            raise UserError(f"There is no rule '{name}'.{did_you_mean(name, RULES)}")
     with tempfile.TemporaryDirectory() as scratch:
         workspace = Workspace(Path(scratch), options.data, options.other_data, options.weights, options.device)
         baseline = peer(options.peer, workspace) if options.peer else plain(workspace)
@@ -81,9 +89,7 @@ def benchmark(options: BenchmarkOptions) -> None:
             from benchmarks.suspects import print_suspects
 
             print_suspects(workspace, options.repeats)
-        if {"accuracy", "scratch"} & set(options.only):
-            from benchmarks.accuracy import make_tasks, print_from_scratch, print_time_to_accuracy
-
+        if set(SUITE_TABLES) & set(options.only):
             output = options.output or new_run_folder(Path("runs/benchmark"), "exp")
             output.mkdir(parents=True, exist_ok=True)
             tasks = make_tasks(options.suite, workspace, output)
@@ -91,6 +97,8 @@ def benchmark(options: BenchmarkOptions) -> None:
                 print_time_to_accuracy(tasks, baseline, options.repeats)
             if "scratch" in options.only:
                 print_from_scratch(tasks, options.repeats)
+            if "rules" in options.only:
+                print_rule_gains(tasks, options.repeats, options.rules)
 
 
 def compare(row: Row, sides: list[Side], repeats: int) -> str:

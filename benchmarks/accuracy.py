@@ -42,16 +42,22 @@ class Task:
     workspace: Workspace
     output: Path
 
+    @property
+    def heading(self) -> str:
+        return f"{self.title}, {self.imgsz} px"
+
     def baseline(self, side: Side) -> list[Point]:
         recipe = [] if side.is_peer else ["--hyp", "hyp.scratch-low.yaml"]
         return self._points("baseline", side, BASELINE_EPOCHS, "--save-period", SAVE_PERIOD, *recipe)
 
     def ours(self, epochs: int, seeds: int, *, from_scratch: bool = False) -> list[Point]:
-        """The end of each seed's run."""
         start = ["--weights", "", "--cfg", ROOT / "models/yolov5n.yaml"] if from_scratch else []
-        kind, side = "scratch" if from_scratch else "ours", ours(self.workspace)
+        return self.ends("scratch" if from_scratch else "ours", ours(self.workspace), epochs, seeds, *start)
+
+    def ends(self, kind: str, side: Side, epochs: int, seeds: int, *flags: object) -> list[Point]:
+        """The end of each seed's run. `kind` names these runs in `output`."""
         return [
-            self._points(f"{kind}-{epochs}-{seed}", side, epochs, "--seed", seed, *start)[-1] for seed in range(seeds)
+            self._points(f"{kind}-{epochs}-{seed}", side, epochs, "--seed", seed, *flags)[-1] for seed in range(seeds)
         ]
 
     def _points(self, name: str, side: Side, epochs: int, *flags: object) -> list[Point]:
@@ -110,7 +116,7 @@ def print_time_to_accuracy(tasks: list[Task], baseline: Side, seeds: int) -> Non
                 reached = point
             if reached and epochs >= STANDARD_EPOCHS:
                 break
-        cells = [f"{task.title}, {task.imgsz} px", _cell([goal]), _cell(runs[STANDARD_EPOCHS]), "never", ""]
+        cells = [task.heading, _cell([goal]), _cell(runs[STANDARD_EPOCHS]), "never", ""]
         if reached:
             cells[3:] = (
                 f"{reached.epochs} epochs: {_cell(runs[reached.epochs])}",
@@ -125,7 +131,7 @@ def print_time_to_accuracy(tasks: list[Task], baseline: Side, seeds: int) -> Non
 def print_from_scratch(tasks: list[Task], seeds: int) -> None:
     say(f"\n| Dataset | Ours from scratch, {SCRATCH_EPOCHS} epochs |\n|---|---|")
     for task in tasks:
-        say(f"| {task.title}, {task.imgsz} px | {_cell(task.ours(SCRATCH_EPOCHS, seeds, from_scratch=True))} |")
+        say(f"| {task.heading} | {_cell(task.ours(SCRATCH_EPOCHS, seeds, from_scratch=True))} |")
 
 
 def _mean(points: list[Point]) -> Point:
@@ -147,7 +153,7 @@ def _plot(tasks: list[Task], curves: list[tuple[list[Point], list[Point]]], base
         ]
         axes.axhline(theirs[-1].map, color=MUTED, linestyle=":", linewidth=1)
         axes.set(xlabel="CPU seconds" if task.workspace.device == "cpu" else "Seconds", xlim=(0, None), ylim=(0, None))
-        plain_text([axes.set_title(f"{task.title}, {task.imgsz} px", fontsize=11)])
+        plain_text([axes.set_title(task.heading, fontsize=11)])
     panels[0].set_ylabel("mAP50-95")
     other = baseline.title if baseline.is_peer else "v6.1's recipe, without fast paths"
     labels = ["yolov5-iou: each point is a whole run", f"{other}: one run of {BASELINE_EPOCHS} epochs"]

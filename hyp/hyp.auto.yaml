@@ -14,6 +14,7 @@ iou_type: ciou  # [alpha_][focal_]BASE, such as eiou, focal_eiou or alpha_ciou
 # recipe: auto  # or v6.1, which --optimizer SGD, Adam or AdamW and the keys in hyp.scratch-low.yaml also choose
 # pretrained_lr: 0.001  # Muon's rate for layers that come from --weights; unset, it follows the run and the data
 # scratch_lr: 0.004  # Muon's rate for layers that start anew; unset, it follows the run's length
+# match_focus: 2  # how much the loss prefers each object's best predictions; at 0 all count alike, as in v6.1
 
 # The three parts of the loss, and the matching of labels to anchors
 box: 0.05  # weight of the box loss

@@ -33,12 +33,12 @@ def recipe(split=None, hyp=None, steps_per_epoch=10, **options):
     ],
 )
 def test_rates_follow_the_length_and_the_familiarity(options, familiarity, pretrained, scratch):
-    hyp = recipe(**options).with_rates(familiarity).hyp
+    hyp = recipe(**options).settled(familiarity).hyp
     assert (hyp.pretrained_lr, hyp.scratch_lr) == pytest.approx((pretrained, scratch))
 
 
 def test_a_rate_in_the_hyp_stays():
-    hyp = recipe(hyp=Hyp(pretrained_lr=0.03)).with_rates(0.9).hyp
+    hyp = recipe(hyp=Hyp(pretrained_lr=0.03)).settled(0.9).hyp
     assert (hyp.pretrained_lr, hyp.scratch_lr) == (0.03, 0.004)
 
 
@@ -72,11 +72,11 @@ def test_each_parameter_gets_the_rule_and_rate_of_its_kind():
     assert rules[model.head.m[0].weight] == rules[model.head.m[2].bias] == (False, 0.01)
 
 
-@pytest.mark.parametrize(("objects", "obj"), [(1, 21), (7, 3), (21, 1), (60, 1)])
+@pytest.mark.parametrize(("objects", "obj"), [(1, 10.5), (7, 1.5), (21, 0.5), (60, 0.5)])
 def test_the_fewer_the_objects_the_more_objectness_weighs(tmp_path, objects, obj):
     rows = "".join(f"0 {0.2 + index / 100} 0.5 0.1 0.1\n" for index in range(objects))
     hyp = recipe(load(one_image(tmp_path, rows))).scaled_gains(Model("yolov5n.yaml", nc=80))
-    assert (hyp.box, hyp.cls, hyp.obj) == pytest.approx((0.05, 1.5, obj))
+    assert (hyp.box, hyp.cls, hyp.obj) == pytest.approx((0.05, 0.75, obj))
 
 
 @pytest.mark.parametrize(
@@ -90,6 +90,17 @@ def test_the_fewer_the_objects_the_more_objectness_weighs(tmp_path, objects, obj
 def test_the_last_epochs_zoom_as_far_as_sizes_differ_within_a_class(tmp_path, objects, zoom):
     rows = "".join(f"{kind} {0.3 + index / 10} 0.5 {side} {side}\n" for index, (kind, side) in enumerate(objects))
     assert recipe(load(one_image(tmp_path, rows))).closing_zoom == pytest.approx(zoom, rel=1e-3)
+
+
+@pytest.mark.parametrize(("epochs", "closing"), [(1, 0), (3, 1), (15, 7), (30, 8), (100, 25)])
+def test_the_last_quarter_has_no_mosaic_and_up_to_half_of_a_short_run(epochs, closing):
+    assert recipe(epochs=epochs).closing_epochs == closing
+    assert recipe(epochs=epochs, close_mosaic=0).closing_epochs == 0
+
+
+def test_the_recipe_focuses_on_the_best_matches_unless_the_hyp_says_otherwise():
+    assert recipe().settled(0).hyp.match_focus == 2
+    assert recipe(hyp=Hyp(match_focus=0)).settled(0).hyp.match_focus == 0
 
 
 def test_the_average_looks_back_over_a_tenth_of_the_run():

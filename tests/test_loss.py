@@ -257,3 +257,27 @@ class TestRegisteredLoss:
         register_loss("mine", lambda pair: pair.dw.abs().mean(), is_sum=False)
         with pytest.raises(UserError, match="a value for each pair"):
             self.box_part(Hyp(iou_type="mine"))
+
+
+@pytest.mark.parametrize(
+    ("focus", "weights", "scores"),
+    [(0, [1, 1, 1, 1], [0.8, 0.4, 0.25, 0.5]), (1, [1, 0.5, 0.5, 1], [0.8, 0.1, 0.0625, 0.5])],
+)
+def test_match_focus_prefers_each_objects_best_prediction(focus, weights, scores):
+    # Two objects in the middle of their cells. Each matches both anchors of the first level, and nothing else.
+    targets = torch.tensor([[0, 0, 100, 100, 40, 32], [0, 0, 204, 52, 16, 16]]) / torch.tensor([1, 1, *[256, 192] * 2])
+    hyp = {"iou_type": "iou", "box": 1, "match_focus": focus}
+    logits = blank_logits(anchors=2)
+    total, (box, _, _) = make_loss(hyp, [[32, 32, 32, 16], [1] * 4, [1] * 4])(logits, targets)
+    assert box.item() == pytest.approx(np.average(1 - np.array([0.8, 0.4, 0.25, 0.5]), weights=weights), abs=1e-4)
+
+    # An objectness of 0.5 has a slope of 0.5 minus its target, where the background has 0.5.
+    slopes = torch.autograd.grad(total, logits[0])[0][0, ..., 4]
+    learned = 0.5 - 0.5 * torch.cat([slopes[:, 12, 12], slopes[:, 6, 25]]) / slopes[0, 0, 0]
+    assert learned.tolist() == pytest.approx(scores, abs=1e-4)
+
+
+@pytest.mark.parametrize("objects", [[], [[0, 0, 0.5, 0.5, 0.001, 0.001]]], ids=["none", "unmatched"])
+def test_match_focus_needs_no_match(objects):
+    total, _ = make_loss({"match_focus": 2})(blank_logits(anchors=3), torch.tensor(objects).view(-1, 6))
+    assert total.isfinite()

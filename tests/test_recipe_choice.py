@@ -23,7 +23,7 @@ def tiny(tmp_path_factory):
     [
         ({}, "auto, the default. Muon", "scratch_lr"),
         ({"hyp": "hyp/hyp.eiou.yaml"}, "auto, the default. Muon", "scratch_lr"),
-        ({"set": ["scratch_lr=0.002"]}, "auto, because the hyp names it, or has one of its rates", "scratch_lr"),
+        ({"set": ["scratch_lr=0.002"]}, "auto, because the hyp names it, or has one of its keys", "scratch_lr"),
         ({"hyp": "hyp.scratch-med.yaml"}, "v6.1, because the hyp names it, or has one of its keys", "lr0"),
         ({"set": ["lr0=0.02"]}, "such as lr0. SGD with lr0 0.02", "lr0"),
         ({"hyp": "hyp.eiou.yaml", "optimizer": "AdamW"}, "v6.1, because of --optimizer AdamW. AdamW", "lr0"),

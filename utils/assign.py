@@ -64,6 +64,7 @@ class Positives:
 
     counts: list[int]  # for each level
     places: Tensor  # (4, n): image, anchor, row and column
+    objects: Tensor  # (n,) rows of the targets
     classes: Tensor  # (n,)
     boxes: Tensor  # (n, 4) xywh of the target in cells, from the corner of the positive's cell
     anchors: Tensor  # (n, 2) in cells
@@ -80,7 +81,7 @@ class Positives:
         if weights is None:
             weights = torch.ones(len(level)) * levels / len(level)
         places = torch.stack([image, anchor, row, column])
-        tensors = places, classes, boxes, grid.anchors[level, anchor], grid.strides[level, None], weights
+        tensors = places, target, classes, boxes, grid.anchors[level, anchor], grid.strides[level, None], weights
         # Only a copy out of pinned memory leaves a GPU's queue running.
         sent = (
             t.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else t.to(device) for t in tensors

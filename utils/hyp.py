@@ -22,7 +22,7 @@ _SUCCESSORS = {  # of YOLOv5's hyp files that are not bundled
 AUTO: Final = "auto"
 V61: Final = "v6.1"
 RECIPE_KEYS = {  # that only this recipe reads
-    AUTO: ("pretrained_lr", "scratch_lr"),
+    AUTO: ("pretrained_lr", "scratch_lr", "match_focus"),
     V61: ("lr0", "lrf", "momentum", "weight_decay", "warmup_epochs", "warmup_momentum", "warmup_bias_lr"),
 }
 
@@ -35,6 +35,7 @@ class Hyp(LossSettings):
     recipe: Literal["auto", "v6.1"] | None = None  # a key of one recipe implies it; None leaves it to --optimizer
     pretrained_lr: NonNegativeFloat | None = None  # None leaves it to the automatic recipe
     scratch_lr: NonNegativeFloat | None = None
+    match_focus: Annotated[float, Field(ge=0, le=8)] | None = None
 
     lr0: NonNegativeFloat = 0.01
     lrf: NonNegativeFloat = 0.01

@@ -9,12 +9,13 @@ from torch.nn import functional
 
 from models.levels import OBJECTNESS, DenseLevel, Level
 from utils.assign import Grid, Positives, assign
-from utils.box_pairs import BoxPair
+from utils.box_pairs import EPS, BoxPair
 from utils.errors import UserError
 from utils.hyp import Hyp
 from utils.metrics import BASES, RUNNING_MEAN_MOMENTUM, box_loss, power
 
 FOCAL_ALPHA = 0.25  # the weight of positives in focal cross-entropy
+MIN_IOU = 1e-4  # smaller overlaps count as equal
 
 
 class ComputeLoss(nn.Module):
@@ -51,7 +52,11 @@ class ComputeLoss(nn.Module):
         positives = assign(self.hyp.assigner, levels, targets.to("cpu", torch.float32), grid)
         logits, pair = positives.predict(levels)
 
-        box, scores = self._box_loss(pair, positives.weights, *sizes[0])
+        (box_losses, scores), weights = self._box_losses(pair, *sizes[0]), positives.weights
+        if self.hyp.match_focus:
+            focus = _relative_iou(pair.iou.detach(), positives.objects, len(targets)) ** self.hyp.match_focus
+            weights, scores = _reweighted(weights, focus), scores * focus**2
+        box = (box_losses * weights).sum()
         places = positives.places.split(positives.counts, dim=1)
         objectness = [
             weight * self._objectness_loss(level.objectness.float(), place, score)
@@ -63,15 +68,15 @@ class ComputeLoss(nn.Module):
         parts = torch.stack([self.hyp.box * box, self.hyp.obj * torch.stack(objectness).sum(), self.hyp.cls * classes])
         return parts.sum(0, keepdim=True) * len(levels[0].objectness), parts.detach()
 
-    def _box_loss(self, pair: BoxPair, weights: Tensor, columns: int, rows: int) -> tuple[Tensor, Tensor]:
-        """The loss, and each positive's objectness target. `columns` and `rows` are those of the first level."""
+    def _box_losses(self, pair: BoxPair, columns: int, rows: int) -> tuple[Tensor, Tensor]:
+        """Each positive's loss and objectness target. `columns` and `rows` are those of the first level."""
         image_size = rows * self.finest_stride, columns * self.finest_stride
         losses, scores = box_loss(pair, self.hyp, image_size, self.running_mean)
 
         self.matched_iou = _sum_and_count(pair.iou)
         if self.training and torch.is_grad_enabled() and "running_mean" in BASES[self.hyp.base].reads:
             self.running_mean = moved_mean(self.running_mean, _sum_and_count(1 - pair.inner_iou(self.hyp.inner_ratio)))
-        return (losses * weights).sum(), scores
+        return losses, scores
 
     def _objectness_loss(self, logits: Tensor, place: Tensor, scores: Tensor) -> Tensor:
         """The mean over one level's cells. Where targets share a cell, it learns the highest score."""
@@ -105,6 +110,18 @@ def moved_mean(running_mean: Tensor, sum_and_count: Tensor) -> Tensor:
         distributed.all_reduce(sum_and_count)
     step = RUNNING_MEAN_MOMENTUM * (sum_and_count[0] / sum_and_count[1] - running_mean)
     return running_mean + step.nan_to_num(nan=0.0)
+
+
+def _relative_iou(ious: Tensor, objects: Tensor, count: int) -> Tensor:
+    """Each positive's IoU over the best one of its object. Where none overlaps the object, all are 1."""
+    ious = ious.clamp(min=MIN_IOU)
+    return ious / ious.new_zeros(count).scatter_reduce_(0, objects, ious, "amax")[objects]
+
+
+def _reweighted(weights: Tensor, factors: Tensor) -> Tensor:
+    """Times `factors`, with the same sum as before."""
+    changed = weights * factors
+    return changed * weights.sum() / changed.sum().clamp(min=EPS)
 
 
 def _sum_and_count(values: Tensor) -> Tensor:

@@ -45,7 +45,7 @@ class RunSettings(Options):
     multi_scale: bool = False
     """Vary each batch's size between half and one and a half times --imgsz"""
     close_mosaic: NonNegativeInt | None = None
-    """Train the last N epochs without mosaic, mixup and copy-paste; by default a quarter, or none in v6.1's recipe"""
+    """Train the last N epochs without mosaic, mixup and copy-paste; by default the recipe decides"""
     image_weights: bool = False
     """Draw images more often where their classes are rare or score badly"""
     single_cls: bool = False

@@ -10,7 +10,7 @@ from typing import Any, Literal
 from pydantic import BaseModel, Field, model_validator
 
 from utils.changes import describe_changes
-from utils.hyp import V61
+from utils.hyp import AUTO, RECIPE_KEYS, V61
 from utils.metrics import BASES
 from utils.study.arms import Arm
 from utils.study.conditions import Conditions
@@ -20,7 +20,7 @@ from utils.study.probes import Probe, same
 
 # What a study of format 1 did without storing it.
 _SCORING_OF_FORMAT_1 = {"score_on": "val", "nms": "iou"}
-_HYP_OF_FORMAT_1 = {"assigner": "yolov5", "recipe": V61, "pretrained_lr": None, "scratch_lr": None}
+_HYP_OF_FORMAT_1 = {"assigner": "yolov5", "recipe": V61} | dict.fromkeys(RECIPE_KEYS[AUTO])
 
 
 class _ArmRecord(BaseModel):

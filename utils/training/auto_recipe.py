@@ -25,8 +25,10 @@ LENGTH_POWER, MIN_LENGTH_FACTOR, MAX_LENGTH_FACTOR = 1 / 3, 0.2, 2
 HALVING_FAMILIARITY, MIN_FAMILIARITY_FACTOR = 0.2, 0.1
 WARMUP_SHARE, HOLD_SHARE, FINAL_SHARE = 1 / 15, 0.3, 0.01
 EMA_SHARE = 0.1
+CLOSING_SHARE, MIN_CLOSING_EPOCHS = 0.25, 8
 FULL_ZOOM_SPREAD, MIN_ZOOM = 0.5, 0.2
-GAIN_FACTOR, COCO_OBJECTS, MAX_OBJECTS = 3, 7, 21
+GAIN_FACTOR, COCO_OBJECTS, MAX_OBJECTS = 1.5, 7, 21
+MATCH_FOCUS = 2
 
 
 class AutoRecipe(Recipe):
@@ -34,8 +36,13 @@ class AutoRecipe(Recipe):
 
     default_optimizer, rate_keys, nominal_batch = "Muon", "pretrained_lr and scratch_lr", 16
     trained_coverage = 0.9  # new anchors change every box that it predicts, which a few more matches do not repay
-    closing_share = 0.25
     default_patience = 0  # mAP often stays level until the last epochs, with their small steps and no mosaic
+
+    @property
+    def default_closing_epochs(self) -> int:
+        """Mosaics guard a long run against overfitting. A short one needs up to half of its time for whole images."""
+        epochs = self.options.epochs
+        return max(round(CLOSING_SHARE * epochs), min(epochs // 2, MIN_CLOSING_EPOCHS))
 
     @cached_property
     def closing_zoom(self) -> float:
@@ -54,16 +61,17 @@ class AutoRecipe(Recipe):
     def warmup_steps(self) -> float:
         return max(WARMUP_SHARE * self.steps, 1)
 
-    def with_rates(self, familiarity: float) -> Self:
-        """With the rates that the hyp leaves open. Many updates, and familiar images, each call for small steps."""
+    def settled(self, familiarity: float) -> Self:
+        """With the values that the hyp leaves open. Many updates, and familiar images, each call for small steps."""
         for_length = min(max((REFERENCE_UPDATES / self.updates) ** LENGTH_POWER, MIN_LENGTH_FACTOR), MAX_LENGTH_FACTOR)
         for_familiarity = max(0.5 ** ((familiarity / HALVING_FAMILIARITY) ** 2), MIN_FAMILIARITY_FACTOR)
-        rates = {
+        values = {
             "pretrained_lr": PRETRAINED_LR * min(for_length, for_familiarity),
             "scratch_lr": SCRATCH_LR * for_length,
+            "match_focus": MATCH_FOCUS,
         }
-        settled = {key: float(f"{rate:.2g}") for key, rate in rates.items() if getattr(self.hyp, key) is None}
-        return replace(self, hyp=self.hyp.updated(settled))
+        changes = {key: float(f"{value:.2g}") for key, value in values.items() if getattr(self.hyp, key) is None}
+        return replace(self, hyp=self.hyp.updated(changes))
 
     def build_optimizer(self, model: Model, new_parameters: Collection[str], dtype: torch.dtype) -> Muon:
         """The first three groups are the larger ones of norms and biases, of kernels, and of the head's outputs."""

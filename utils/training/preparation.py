@@ -60,7 +60,7 @@ def new_run(options: TrainOptions, hyp: Hyp, data: TrainingData, ranks: Ranks, *
         if trained and hyp.pretrained_lr is None:
             known = ranks.broadcast(lambda: familiarity(NetworkRuntime(trained, ranks.device), images))
             say(f"Familiarity: the starting weights find the training labels with a mean confidence of {known:.2f}")
-        recipe = recipe.with_rates(known)
+        recipe = recipe.settled(known)
     knows_classes = len(transfer.classes) == model.head.nc
     new_parameters = transfer.new_parameters | (set() if knows_classes else output_parameters(model))
     run = _assemble(model, recipe, planner, data, ranks, precision, new_parameters, reason)
@@ -144,7 +144,7 @@ def _reason_for_recipe(options: TrainOptions, hyp: Hyp) -> str:
         return f"because of --optimizer {options.optimizer}"
     if hyp.recipe == V61:
         return "because the hyp names it, or has one of its keys such as lr0"
-    return "because the hyp names it, or has one of its rates" if hyp.recipe else "the default"
+    return "because the hyp names it, or has one of its keys" if hyp.recipe else "the default"
 
 
 def _check_ranks(options: TrainOptions, split: Split, ranks: Ranks) -> None:

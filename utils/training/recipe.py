@@ -30,7 +30,6 @@ class Recipe(ABC):
     rate_keys: ClassVar[str]  # of the hyp, for advice
     nominal_batch: ClassVar[int]  # gradients add up to this many images
     trained_coverage: ClassVar[float] = GOOD_COVERAGE  # a trained head keeps anchors that match more of the objects
-    closing_share: ClassVar[float] = 0  # of the epochs, at the end, without mosaic
 
     @property
     def accumulation(self) -> int:
@@ -41,9 +40,13 @@ class Recipe(ABC):
         return self.options.epochs * self.steps_per_epoch
 
     @property
+    def default_closing_epochs(self) -> int:
+        return 0
+
+    @property
     def closing_epochs(self) -> int:
-        given = self.options.close_mosaic
-        return round(self.closing_share * self.options.epochs) if given is None else given
+        """Those at the end that have no mosaic."""
+        return self.default_closing_epochs if self.options.close_mosaic is None else self.options.close_mosaic
 
     @property
     def patience(self) -> int:
