@@ -9,6 +9,7 @@ import signal
 import sys
 import warnings
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from types import FrameType
 from typing import Any, TypeVar
 
@@ -67,6 +68,9 @@ def tune_process() -> None:
         os.environ.setdefault("GOMP_SPINCOUNT", "5000")
     # Each full garbage collection walks all of torch's objects. At the default rate they take a tenth of a large scan.
     gc.set_threshold(*gc.get_threshold()[:2], 100)
+    # Huge pages for large tensors: fewer page faults and TLB misses. Without the kernel's support, torch would warn.
+    if Path("/sys/kernel/mm/transparent_hugepage").exists():
+        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     # glibc hands large blocks back to the kernel, so each step would page-fault on all its activations anew.
     if platform.libc_ver()[0] == "glibc":
         mallopt = ctypes.CDLL(None).mallopt
