@@ -23,7 +23,7 @@ from utils.yaml_file import ROOT
 
 BASELINE_EPOCHS, SAVE_PERIOD = 100, 10
 STANDARD_EPOCHS, SCRATCH_EPOCHS = 15, 30
-OUR_EPOCHS = 5, 10, STANDARD_EPOCHS, 20, 30, 50, 100  # each is a whole run, since the schedule follows the length
+OUR_EPOCHS = 5, 10, 12, STANDARD_EPOCHS, 20, 30, 50, 100  # each is a whole run, since the schedule follows the length
 
 
 class Point(NamedTuple):

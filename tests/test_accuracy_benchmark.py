@@ -17,7 +17,7 @@ def test_time_to_accuracy_finds_the_first_length_that_is_enough(tmp_path, monkey
     weights = train_in(tmp_path / "start", tiny, epochs=1) / "weights/best.pt"
     workspace, output = Workspace(tmp_path, "", "", str(weights), "cpu"), tmp_path / "output"
     output.mkdir()
-    for epochs, maps in {5: (0, 0), 10: (80, 90), 15: (95, 97)}.items():  # as if from an earlier call
+    for epochs, maps in {5: (0, 0), 10: (80, 90), 12: (90, 92), 15: (95, 97)}.items():  # as if from an earlier call
         for seed, value in enumerate(maps):
             (output / f"shapes-64-ours-{epochs}-{seed}.json").write_text(json.dumps([[epochs, epochs / 100, value]]))
     monkeypatch.setattr(accuracy, "BASELINE_EPOCHS", 3)
