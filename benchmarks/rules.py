@@ -38,7 +38,7 @@ def _v61_gains(recipe: Any, model: Any) -> Any:
 RULES = {
     "muon": Rule("Adam in place of Muon", {"Muon": _adam_for_all}),
     "updates": Rule("An update after 64 images", {"AutoRecipe.nominal_batch": 64}),
-    "new-layers": Rule("One rate for all parameters", {"NORM_FACTORS": (1, 0.25), "OUTPUT_FACTORS": (1, 0.25)}),
+    "new-layers": Rule("No larger steps outside kernels", {"NORM_FACTORS": (1, 0.25), "OUTPUT_FACTORS": (1, 0.25)}),
     "focus": Rule("No focus on the best matches", {"MATCH_FOCUS": 0}),
     "gains": Rule("v6.1's gains", {"AutoRecipe.scaled_gains": _v61_gains}),
     "closing": Rule("Mosaic to the end", {"AutoRecipe.default_closing_epochs": 0}),
